@@ -1,0 +1,1 @@
+"""From a PyTorch program to a graph of our primitives, and back to a callable."""
