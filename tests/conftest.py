@@ -1,0 +1,25 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("ranks")
+
+from ranks import controller, worker  # noqa: E402
+from ranks.world import world  # noqa: E402, F401
+
+
+def pytest_configure(config):
+    if worker.is_rank(config):
+        return  # it has its controller's environment
+    config.pluginmanager.register(controller.Controller(), "ranks")
+
+    cache = tempfile.TemporaryDirectory(prefix="meshfuse-cache-")
+    os.environ["MESHFUSE_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
