@@ -1,0 +1,1 @@
+"""The P2P transport: CUDA IPC between the GPUs of one machine."""

@@ -1,0 +1,147 @@
+"""The window in CUDA peer memory. A step is one kernel, and reading what it brought is another."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from meshfuse.collectives.call import OPS, Call
+from meshfuse.collectives.p2p import kernels
+from meshfuse.collectives.p2p.faults import Faults
+from meshfuse.collectives.p2p.gpu import Gpu
+from meshfuse.collectives.p2p.kernels import BLOCKS, FIRST_INBOX, INBOX_BYTES, THREADS
+from meshfuse.collectives.reductions import Reduction
+from meshfuse.collectives.team import Team
+from meshfuse.collectives.window import Job, Piece
+from meshfuse.collectives.work import StreamWork
+from meshfuse.errors import CollectiveError
+
+# Collectives that are queued when the group is destroyed get this long before they are cancelled.
+_CLOSING_SECONDS = 2
+_POLL_SECONDS = 0.0002
+_BYTES_PER_BLOCK = 16 * THREADS
+
+
+class PeerWindow:
+    name = "P2P"
+    publish_limit = deal_limit = INBOX_BYTES
+
+    def __init__(self, team: Team, gpu: Gpu) -> None:
+        self.device = gpu.device
+        self.one_shot_limit = INBOX_BYTES if team.size <= 2 else 256 << 10
+        self.faults = Faults(team, gpu)
+        self._team = team
+        self._gpu = gpu
+        self._deal = gpu.load(kernels.step_source(), "deal")
+        self._collect = gpu.load(kernels.step_source(), "collect")
+
+        self._lock = threading.RLock()
+        self._stream = torch.cuda.current_stream(self.device)  # of the latest collective
+        self._side_stream = torch.cuda.Stream(self.device, priority=-1)
+
+        self._address = gpu.allocate_zeros(FIRST_INBOX + team.size * INBOX_BYTES)
+        self._opened: list[int] = []
+        self._inboxes: tuple[torch.Tensor, ...] = ()
+        self._step = kernels.Step(report=self.faults.device_address, rank=team.rank, size=team.size)
+
+    def export(self) -> bytes:
+        return self._gpu.export(self._address)
+
+    def attach(self, exports: Sequence[bytes]) -> None:
+        for rank, exported in enumerate(exports):
+            if rank == self._team.rank:
+                self._step.windows[rank] = self._address
+            else:
+                self._opened.append(self._gpu.open(exported))
+                self._step.windows[rank] = self._opened[-1]
+        window = self._gpu.view(self._address, FIRST_INBOX + self._team.size * INBOX_BYTES)
+        self._inboxes = window[FIRST_INBOX:].split(INBOX_BYTES)
+
+    def __enter__(self) -> "PeerWindow":
+        self.check()
+        stream = torch.cuda.current_stream(self.device)
+        # A graph cannot depend on work outside it. torch synchronises the device before it begins a capture.
+        if stream != self._stream and _is_capturing(stream) == _is_capturing(self._stream):
+            stream.wait_stream(self._stream)
+        self._lock.acquire()
+        self._stream = stream
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.faults.fail(error)
+        self._lock.release()
+
+    def publish(self, call: Call, source: int, nbytes: int) -> None:
+        self.deal(call, [(source, nbytes)] * self._team.size)
+
+    def deal(self, call: Call, pieces: Sequence[Piece]) -> None:
+        self._step.code, self._step.count = call
+        self._step.timeout_ns = int(self.faults.timeout * 1e9)
+        self._launch_step(self._deal, BLOCKS, pieces)
+
+    def collect(self, pieces: Sequence[Piece]) -> None:
+        if longest := max(nbytes for _, nbytes in pieces):
+            self._launch_step(self._collect, math.ceil(longest / _BYTES_PER_BLOCK), pieces)
+
+    def compile(self, reduction: Reduction) -> Any:
+        return self._gpu.load(kernels.combine_source(reduction.dtype), "combine"), OPS.index(reduction.op)
+
+    def combine(self, kernel: Any, target: int, own: int, nbytes: int) -> None:
+        if nbytes:
+            function, op = kernel
+            operands = kernels.Operands(self._address, own, target, nbytes, self._team.rank, self._team.size, op)
+            self._gpu.launch(function, math.ceil(nbytes / _BYTES_PER_BLOCK), self._stream, operands)
+
+    def published(self) -> tuple[torch.Tensor, ...]:
+        return self._inboxes
+
+    def submit(self, job: Job, tensors: Sequence[torch.Tensor]) -> dist.Work:
+        side = self._side_stream
+        side.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(side):
+            outputs = job()
+            for tensor in tensors:
+                if tensor.is_cuda:
+                    tensor.record_stream(side)
+            return StreamWork(self.device, outputs, self.check)
+
+    def check(self) -> None:
+        self.faults.check()
+
+    def finish(self) -> None:
+        with self:
+            self._wait_for_stream(math.inf)
+            self.check()
+
+    def close(self) -> None:
+        if not self._address:
+            return
+        self._wait_for_stream(_CLOSING_SECONDS)
+        self.faults.fail(CollectiveError("it was destroyed"))
+        self._stream.synchronize()
+        self.faults.close()
+        for address in self._opened:
+            self._gpu.close(address)
+        self._gpu.free(self._address)
+        self._address = 0
+
+    def _launch_step(self, kernel: Any, blocks: int, pieces: Sequence[Piece]) -> None:
+        size = self._team.size
+        self._step.addresses[:size], self._step.lengths[:size] = zip(*pieces)
+        self._gpu.launch(kernel, blocks, self._stream, self._step)
+
+    def _wait_for_stream(self, seconds: float) -> None:
+        # Polling, unlike `synchronize`, can be interrupted by Ctrl-C.
+        deadline = time.monotonic() + seconds
+        while not self._stream.query() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()

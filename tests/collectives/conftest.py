@@ -1,0 +1,18 @@
+import pytest
+import torch.distributed as dist
+
+from meshfuse.collectives.direct import transport_for
+
+
+@pytest.fixture
+def transport(world, caplog):
+    """The default group's own transport. A test that has it fails if a call goes to Gloo or NCCL by mistake."""
+    group = dist.group.WORLD
+    with caplog.at_level("INFO", logger="meshfuse"):  # which puts the reason for a fall back in the rank's log
+        transport = transport_for(group, world.device)
+    assert transport is not None, "the group fell back to NET"
+
+    backends = [group._get_backend(device) for device in group._device_types]
+    yield transport
+    # This counts the calls that a backend has served, so it catches a method that we failed to override too.
+    assert [backend._get_sequence_number_for_group() for backend in backends] == [0] * len(backends)
