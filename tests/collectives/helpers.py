@@ -3,7 +3,6 @@
 import functools
 
 import torch
-
 from ranks import on_ranks
 
 on_our_ranks = functools.partial(on_ranks, backends=["meshfuse"], seconds=60)

@@ -4,8 +4,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-
 from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks, reduced
+
 from meshfuse.errors import CollectiveError
 
 

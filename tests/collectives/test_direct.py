@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-
 from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks, reduced
+
 from meshfuse.collectives.direct import transport_for
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-
 from collectives.helpers import on_both_devices, on_our_ranks
+
 from meshfuse.collectives.direct import transport_for
 from meshfuse.errors import CollectiveError
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-
 from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks, reduced
+
 from meshfuse.collectives.call import OPS
 from meshfuse.collectives.reductions import FLOAT8S, FLOATS, INTEGERS
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks, reduced
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks, reduced
 from meshfuse.collectives.direct import transport_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")

@@ -1,6 +1,5 @@
 import torch
 import torch.distributed as dist
-
 from collectives.helpers import assert_same, inputs, mine, on_our_ranks
 
 LARGER_THAN_A_CHANNEL = 300_001

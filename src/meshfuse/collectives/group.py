@@ -56,7 +56,7 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
 
 class MeshfuseGroup(dist.ProcessGroup):
     def __init__(self, options: Any, nccl_options: Any) -> None:
-        super().__init__(options.group_rank, options.group_size)
+        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         if not options.global_ranks_in_group:  # the default group
             log.announce(options.group_rank)
         self._team = Team(
@@ -120,7 +120,7 @@ class MeshfuseGroup(dist.ProcessGroup):
         "reduce_scatter_tensor_coalesced", operations.reduce_scatter_coalesced
     )
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         """The hosts meet, each after its own work on the GPU is done, as with NCCL."""
         opts = opts or dist.BarrierOptions()
         if self._p2p:

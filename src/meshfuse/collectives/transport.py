@@ -1,5 +1,6 @@
 """The collective algorithms, written once for shared memory and for CUDA peer memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -29,38 +30,38 @@ class Transport:
     def __init__(self, team: Team, window: Window) -> None:
         self.rank = team.rank
         self.size = team.size
-        self.share_limit = window.publish_limit
+        self.share_limit = window.share_limit
         self.window = window
         self._team = team
         self._device_index = -1 if window.device.type == "cpu" else window.device.index
         self._is_traced = logger.isEnabledFor(TRACE)
-        self._kernels: dict[tuple[torch.dtype, str], Any] = {}
+        self._one_step_limit = window.publish_limit if team.size <= 2 else window.one_shot_limit
+        self._kernel = functools.cache(lambda dtype, op: window.compile(reduction_for(dtype, op)))
         self._views: dict[tuple[int, torch.dtype, torch.Size], tuple[Tensor, ...]] = {}
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
-        if input.dtype in FLOAT8S:
+        dtype = input.dtype
+        if dtype in FLOAT8S:
             _through_float32(self.all_reduce, output, input, op)
             return
-        kernel = self._kernel(input.dtype, op)
+        kernel = self._kernel(dtype, op)
         call = self._begin("all_reduce", input, op)
+        source = target = input.data_ptr()
         if output is not input:
             self._check_like(output, input, input.numel())
-        source, target, total = input.data_ptr(), output.data_ptr(), input.nbytes
+            target = output.data_ptr()
+        total = input.nbytes
 
         with self.window as window:
-            if total <= window.one_shot_limit:
+            if total <= self._one_step_limit:
                 window.publish(call, source, total)
                 window.combine(kernel, target, source, total)
-                return
-            # Each rank reduces one slice and then collects the others. The bits are the same as above.
-            for offset, nbytes in _chunks(total, window.deal_limit * self.size):
-                width = _round_up(nbytes, self.size * _ALIGNMENT) // self.size
-                slices = [_clip((offset, nbytes), rank * width, width) for rank in range(self.size)]
-                start, length = slices[self.rank]
-                window.deal(call, self._for_others(source, slices))
-                window.combine(kernel, target + start, source + start, length)
-                window.publish(call, target + start, length)
-                window.collect(self._for_others(target, slices))
+            elif self.size <= 2:  # where slicing would move no fewer bytes
+                for offset, nbytes in _chunks(total, window.publish_limit):
+                    window.publish(call, source + offset, nbytes)
+                    window.combine(kernel, target + offset, source + offset, nbytes)
+            else:
+                self._all_reduce_in_slices(call, kernel, target, source, total)
 
     def reduce(self, output: Tensor, input: Tensor, op: str, root: int) -> None:
         """Only the root's output is written."""
@@ -190,6 +191,18 @@ class Transport:
             views = self._views[key] = tuple(slot[:nbytes].view(tensor.dtype).view(tensor.shape) for slot in slots)
         return views
 
+    def _all_reduce_in_slices(self, call: Call, kernel: Any, target: int, source: int, total: int) -> None:
+        """Each rank reduces one slice and then collects the others. The bits are those of reducing everything."""
+        window = self.window
+        for offset, nbytes in _chunks(total, window.deal_limit * self.size):
+            width = _round_up(nbytes, self.size * _ALIGNMENT) // self.size
+            slices = [_clip((offset, nbytes), rank * width, width) for rank in range(self.size)]
+            start, length = slices[self.rank]
+            window.deal(call, self._for_others(source, slices))
+            window.combine(kernel, target + start, source + start, length)
+            window.publish(call, target + start, length)
+            window.collect(self._for_others(target, slices))
+
     def _all_gather(self, call: Call, output: Tensor, input: Tensor) -> None:
         source, target, part = input.data_ptr(), output.data_ptr(), input.nbytes
         for offset, nbytes in _chunks(part, self.window.publish_limit):
@@ -236,12 +249,6 @@ class Transport:
         ]
         if conflicts:
             raise CollectiveError("\n".join(["ranks disagree about the split sizes of all_to_all:", *conflicts]))
-
-    def _kernel(self, dtype: torch.dtype, op: str) -> Any:
-        kernel = self._kernels.get((dtype, op))
-        if kernel is None:
-            kernel = self._kernels[dtype, op] = self.window.compile(reduction_for(dtype, op))
-        return kernel
 
     def _parts(self, start: int, stride: int, nbytes: int) -> list[Piece]:
         return [(start + rank * stride, nbytes) for rank in range(self.size)]

@@ -27,9 +27,10 @@ class Window(Protocol):
 
     name: str
     device: torch.device
-    publish_limit: int  # bytes in one step
+    share_limit: int  # the most bytes that `publish` can take
+    publish_limit: int  # bytes in one step of a longer message
     deal_limit: int  # bytes for each rank in one step
-    one_shot_limit: int  # bytes up to which every rank should sum everything itself
+    one_shot_limit: int  # bytes up to which each of three or more ranks should sum everything itself
 
     def __enter__(self) -> "Window": ...
 

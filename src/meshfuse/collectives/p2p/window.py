@@ -28,11 +28,11 @@ _BYTES_PER_BLOCK = 16 * THREADS
 
 class PeerWindow:
     name = "P2P"
-    publish_limit = deal_limit = INBOX_BYTES
+    one_shot_limit = 256 << 10
+    share_limit = publish_limit = deal_limit = INBOX_BYTES
 
     def __init__(self, team: Team, gpu: Gpu) -> None:
         self.device = gpu.device
-        self.one_shot_limit = INBOX_BYTES if team.size <= 2 else 256 << 10
         self.faults = Faults(team, gpu)
         self._team = team
         self._gpu = gpu

@@ -40,7 +40,7 @@ class Channel:
         """Fill one cell, and return how many of the remaining bytes it took."""
         cell, nbytes = self._cell(_WRITTEN), min(remaining, _PAYLOAD_BYTES)
         ctypes.memmove(cell, _ENVELOPE.pack(envelope.tag, *envelope.call), _ENVELOPE.size)
-        ctypes.memmove(cell + _ENVELOPE_BYTES, source, nbytes)
+        self._sync.copy(cell + _ENVELOPE_BYTES, source, nbytes)
         self._sync.advance(self._address + _WRITTEN)
         self._sync.advance(self._receiver_doorbell)
         return nbytes
@@ -52,7 +52,7 @@ class Channel:
     def read(self, target: int, remaining: int) -> int:
         """Empty one cell, and return how many of the remaining bytes it held."""
         nbytes = min(remaining, _PAYLOAD_BYTES)
-        ctypes.memmove(target, self._cell(_READ) + _ENVELOPE_BYTES, nbytes)
+        self._sync.copy(target, self._cell(_READ) + _ENVELOPE_BYTES, nbytes)
         self._sync.advance(self._address + _READ)
         self._sync.advance(self._sender_doorbell)
         return nbytes

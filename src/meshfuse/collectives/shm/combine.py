@@ -1,14 +1,11 @@
 """Generates the loop that reduces the ranks' slots, as LLVM vector code."""
 
 import functools
-from ctypes import c_int64, c_void_p
-from typing import Any
 
 import torch
 
 from meshfuse.collectives.reductions import Reduction
-from meshfuse.collectives.shm.native import bind
-from meshfuse.targets.cpu.native import load_module
+from meshfuse.collectives.shm.builtin import Builtin, load_builtins
 
 _VECTOR_LANES = 32
 _FLOAT_TYPES = {torch.float16: "half", torch.float32: "float", torch.float64: "double"}
@@ -27,11 +24,11 @@ define internal ptr @source(i32 %rank, i32 %own_rank, ptr %own, ptr %slots, i64 
   ret ptr %source
 }}
 
-define void @combine(ptr %context, ptr %slots, ptr %own, ptr %target, i64 %nbytes) {{
+define i32 @combine(ptr %context, ptr %slots, ptr %own, ptr %target, i64 %nbytes) {{
   %vector_end = and i64 %nbytes, -{vector_bytes}
   call void @lanes{lanes}(ptr %context, ptr %slots, ptr %own, ptr %target, i64 0, i64 %vector_end)
   call void @lanes1(ptr %context, ptr %slots, ptr %own, ptr %target, i64 %vector_end, i64 %nbytes)
-  ret void
+  ret i32 0
 }}
 """
 
@@ -77,11 +74,12 @@ done:
 
 
 @functools.cache
-def compile_combine(reduction: Reduction) -> Any:
+def compile_combine(reduction: Reduction) -> Builtin:
     """A function of (context, rank 0's slot, this rank's bytes, target, number of bytes)."""
     source = _ENTRY.format(lanes=_VECTOR_LANES, vector_bytes=_VECTOR_LANES * reduction.dtype.itemsize)
     source += _Loop(reduction, _VECTOR_LANES).source() + _Loop(reduction, 1).source()
-    return bind(load_module(source), "combine", None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64)
+    (combine,) = load_builtins(source, {"combine": "ptr ptr ptr ptr i64"})
+    return combine
 
 
 class _Loop:
@@ -145,12 +143,13 @@ class _Loop:
         return [*compare, f"%combined = select {mask} %wins, {self.wide} %term, {self.wide} %total"]
 
     def _average(self) -> list[str]:
+        indices = self._vector("i32")
         cast = "uitofp" if self.dtype.is_floating_point else "zext"
         divide = "fdiv" if self.dtype.is_floating_point else "sdiv" if self.dtype.is_signed else "udiv"
         return [
             f"%count = {cast} i32 %size to {self.wide_element}",
             f"%one_count = insertelement {self.wide} poison, {self.wide_element} %count, i32 0",
-            f"%counts = shufflevector {self.wide} %one_count, {self.wide} poison, {self._vector('i32')} zeroinitializer",
+            f"%counts = shufflevector {self.wide} %one_count, {self.wide} poison, {indices} zeroinitializer",
             f"%mean = {divide} {self.wide} %total, %counts",
         ]
 

@@ -7,9 +7,8 @@ import platform
 from ctypes import c_int32, c_int64, c_void_p
 from importlib import resources
 from string import Template
-from typing import Any
 
-from meshfuse.targets.cpu.native import NativeModule, load_module
+from meshfuse.collectives.shm.builtin import load_builtins
 
 PROCESSORS = {
     "x86_64": {
@@ -41,23 +40,23 @@ class Verdict(enum.IntEnum):
     DISAGREED = 2
 
 
+_SIGNATURES = {
+    "peek": "ptr",
+    "advance": "ptr",
+    "wait_for": "ptr i32 i32",
+    "copy": "ptr ptr i64",
+    "meet": "ptr",
+    "publish": "ptr i64 i64 ptr ptr i64",
+}
+
+
 class Sync:
     def __init__(self) -> None:
         template = Template(resources.files(__package__).joinpath("sync.ll").read_text())
-        module = load_module(template.substitute(PROCESSORS[platform.machine()]))
-        self.peek = bind(module, "peek", c_int32, c_void_p)
-        self.advance = bind(module, "advance", None, c_void_p)
-        self.wait_for = bind(module, "wait_for", c_int32, c_void_p, c_int32, c_int32)
-        self.meet = bind(module, "meet", c_int32, c_void_p)
-        self.publish = bind(module, "publish", c_int32, c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_int64)
+        builtins = load_builtins(template.substitute(PROCESSORS[platform.machine()]), _SIGNATURES)
+        self.peek, self.advance, self.wait_for, self.copy, self.meet, self.publish = builtins
 
 
 @functools.cache
 def sync() -> Sync:
     return Sync()
-
-
-def bind(module: NativeModule, name: str, result: Any, *parameters: Any) -> Any:
-    function: Any = ctypes.CFUNCTYPE(result, *parameters)(module.address(name))
-    function.module = module  # which owns the machine code
-    return function

@@ -30,8 +30,8 @@ define internal i1 @has_reached(i32 %value, i32 %goal) alwaysinline {
 }
 
 ; Adds one, and makes this thread's earlier writes visible to whoever sees that.
-define void @advance(ptr %counter) alwaysinline {
-  atomicrmw add ptr %counter, i32 1 seq_cst
+define i32 @advance(ptr %counter) alwaysinline {
+  %before = atomicrmw add ptr %counter, i32 1 seq_cst
   %sleepers_field = getelementptr %Counter, ptr %counter, i32 0, i32 1
   %sleepers = load atomic i32, ptr %sleepers_field seq_cst, align 4
   %nobody = icmp eq i32 %sleepers, 0
@@ -41,7 +41,7 @@ wake:
   call i64 (i64, ...) @syscall(i64 $futex, ptr %counter, i64 1, i64 2147483647)
   br label %done
 done:
-  ret void
+  ret i32 %before
 }
 
 ; Spins, then sleeps once. Returns whether the counter has reached the goal.
@@ -125,9 +125,14 @@ done:
   ret i32 %next_verdict
 }
 
+define i32 @copy(ptr %target, ptr %source, i64 %nbytes) alwaysinline {
+  call ptr @memcpy(ptr %target, ptr %source, i64 %nbytes)
+  ret i32 0
+}
+
 ; Copies bytes into the window, announces the next step and meets the others there.
 define i32 @publish(ptr %context, i64 %code, i64 %count, ptr %slot, ptr %source, i64 %nbytes) {
-  call ptr @memcpy(ptr %slot, ptr %source, i64 %nbytes)
+  call i32 @copy(ptr %slot, ptr %source, i64 %nbytes)
   %rank = call i32 @setting(ptr %context, i32 0)
   %header = call ptr @header(ptr %context, i32 %rank)
   %last_step = call i32 @peek(ptr %header)
@@ -136,7 +141,7 @@ define i32 @publish(ptr %context, i64 %code, i64 %count, ptr %slot, ptr %source,
   %count_field = getelementptr %Call, ptr %code_field, i32 0, i32 1
   store i64 %code, ptr %code_field
   store i64 %count, ptr %count_field
-  call void @advance(ptr %header)
+  call i32 @advance(ptr %header)
   %verdict = call i32 @meet(ptr %context)
   ret i32 %verdict
 }

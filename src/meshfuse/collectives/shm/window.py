@@ -21,20 +21,23 @@ from meshfuse.collectives.shm.turns import Turns
 from meshfuse.collectives.window import Job, Piece
 
 _CACHE_LINE = 64
+# Small enough that a step's source, slots and target all stay in a core's own cache.
+_STEP_BYTES = 256 << 10
 
 
 class SharedWindow:
     name = "SHM"
     device = torch.device("cpu")
-    publish_limit = SLOT_BYTES
+    one_shot_limit = 128 << 10
+    share_limit = SLOT_BYTES
+    publish_limit = _STEP_BYTES
 
     def __init__(self, segment: Segment) -> None:
         team = self._team = segment.team
-        self.deal_limit = SLOT_BYTES // team.size // _CACHE_LINE * _CACHE_LINE
-        self.one_shot_limit = SLOT_BYTES if team.size <= 2 else 128 << 10
+        self.deal_limit = min(_STEP_BYTES, SLOT_BYTES // team.size // _CACHE_LINE * _CACHE_LINE)
         self._segment = segment
         self._turns = Turns()
-        self._publish = segment.sync.publish
+        self._publish, self._copy = segment.sync.publish, segment.sync.copy
 
         self._slots = [[segment.slot(rank, half) for rank in range(team.size)] for half in (0, 1)]
         self._slot_bytes = [tuple(map(self._view, slots)) for slots in self._slots]
@@ -73,14 +76,14 @@ class SharedWindow:
         next_slot = self._slots[self._half ^ 1][self._team.rank]
         for rank, (source, nbytes) in enumerate(pieces):
             if nbytes:
-                ctypes.memmove(next_slot + rank * self.deal_limit, source, nbytes)
+                self._copy(next_slot + rank * self.deal_limit, source, nbytes)
         self.publish(call, 0, 0)
         self._lane = self._team.rank * self.deal_limit
 
     def collect(self, pieces: Sequence[Piece]) -> None:
         for slot, (target, nbytes) in zip(self._slots[self._half], pieces):
             if nbytes:
-                ctypes.memmove(target, slot + self._lane, nbytes)
+                self._copy(target, slot + self._lane, nbytes)
 
     def compile(self, reduction: Reduction) -> Any:
         return compile_combine(reduction)
