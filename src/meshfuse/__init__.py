@@ -1,0 +1,52 @@
+"""A fusion compiler for PyTorch: eager's numbers, a memcpy's speed, and the same program on any mesh."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from meshfuse import collectives
+from meshfuse.errors import CollectiveError, InternalError, MeshfuseError, ShardingError
+from meshfuse.frontend.switch import disabled
+from meshfuse.version import VERSION
+
+if TYPE_CHECKING:
+    from meshfuse.collectives.launch import init
+    from meshfuse.frontend.backend import backend
+    from meshfuse.frontend.jit.api import explain, jit
+    from meshfuse.report import Report
+
+__version__ = VERSION
+__all__ = [
+    "CollectiveError",
+    "InternalError",
+    "MeshfuseError",
+    "Report",
+    "ShardingError",
+    "backend",
+    "disabled",
+    "explain",
+    "init",
+    "jit",
+]
+
+# Imported on first use: the compiler and Dynamo take seconds to load, which a user of the process group never needs.
+_HOMES = {
+    "Report": "meshfuse.report",
+    "backend": "meshfuse.frontend.backend",
+    "explain": "meshfuse.frontend.jit.api",
+    "init": "meshfuse.collectives.launch",
+    "jit": "meshfuse.frontend.jit.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'meshfuse' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+collectives.register()

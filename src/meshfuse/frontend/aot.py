@@ -1,0 +1,139 @@
+"""AOTAutograd, which turns a module into ATen graphs: one for inference, or a forward and a backward."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from meshfuse.frontend.compiled_graph import CompiledBackward, CompiledGraph, Runner
+from meshfuse.frontend.convention import Convention, is_tangent
+from meshfuse.frontend.cuda_graphs.plan import plan_replay
+from meshfuse.frontend.decompositions import decomposition_table
+from meshfuse.frontend.torch_internals import (
+    TracingContext,
+    aot_config,
+    aot_module_simplified,
+    min_cut_rematerialization_partition,
+    tracing,
+)
+
+_CONFIG = {
+    # Eager's backward runs outside autocast. Tracing it inside would lower ops that the user kept in float32.
+    "backward_pass_autocast": "off",
+    # The backward's kernels then build while the forward runs, and both are there when the cache entry is written.
+    "force_non_lazy_backward_lowering": True,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    cuda_graphs: bool = False
+    build: bool = True
+    reject_double_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Compilation:
+    forward: CompiledGraph
+    backward: CompiledBackward | None
+    convention: Convention
+    run: Runner  # through AOTAutograd's wrappers, which cover every case
+
+
+class Compiler:
+    """Compiles the graphs that AOTAutograd makes of one module, and keeps them."""
+
+    def __init__(self, settings: Settings, static_inputs: Sequence[int] = ()) -> None:
+        """`static_inputs` are expected to keep their addresses, as are those that Dynamo has marked."""
+        self.settings = settings
+        self._static_inputs = static_inputs
+        self.forward: CompiledGraph | None = None
+        self.backward: CompiledBackward | None = None
+        self.convention: Convention | None = None
+
+    def compile(
+        self, module: nn.Module, inputs: Sequence[Any], wrap: Callable[[Any], Any] | None = None
+    ) -> Compilation:
+        """`wrap` adapts each of our three callbacks before AOTAutograd gets it."""
+        callbacks = {"inference_compiler": self._inference, "fw_compiler": self._forward, "bw_compiler": self._backward}
+        # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
+        context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
+        with context, aot_config.patch(_CONFIG):
+            general = aot_module_simplified(
+                module,  # type: ignore[arg-type]
+                inputs,
+                partition_fn=_partition,
+                decompositions=decomposition_table(),
+                keep_inference_input_mutations=True,
+                **{name: wrap(callback) if wrap else callback for name, callback in callbacks.items()},  # type: ignore[arg-type]
+            )
+        assert self.forward is not None and self.convention is not None
+        if self.settings.build:
+            self.forward.wait()
+        return Compilation(self.forward, self.backward, self.convention, lambda args: general(*args))
+
+    def _inference(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
+        return self._compile_forward(module, "inference")
+
+    def _forward(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
+        return self._compile_forward(module, "forward")
+
+    def _compile_forward(self, module: fx.GraphModule, role: str) -> Runner:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata is not None
+        if metadata.bw_donated_idxs:
+            # We never overwrite a saved tensor, and while any is on offer AOTAutograd refuses retain_graph=True.
+            metadata.bw_donated_idxs.clear()
+        self.convention = Convention.read(metadata, module)
+        replay = None
+        if self.settings.cuda_graphs:
+            static = [*self._static_inputs, *metadata.static_input_indices]
+            replay = plan_replay(module, static, results=metadata.num_forward_returns)
+        self.forward = CompiledGraph(module, role, replay, self.settings.build)
+        return _boxed(self.forward.run)
+
+    def _backward(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
+        assert self.forward is not None
+        replay = None
+        if self.forward.is_replayed:  # only then do the saved tensors stay at the same addresses
+            placeholders = module.graph.find_nodes(op="placeholder")
+            saved = [position for position, node in enumerate(placeholders) if not is_tangent(node)]
+            replay = plan_replay(module, saved, results=len(module.graph.output_node().args[0]))  # type: ignore[arg-type]
+        self.backward = CompiledBackward(module, replay, self.settings.build, self.settings.reject_double_backward)
+        return backward_entry(self.backward)
+
+
+def backward_entry(backward: CompiledBackward) -> Runner:
+    """`loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code."""
+    return _boxed(torch.compiler.disable(backward.run))
+
+
+def _boxed(run: Runner) -> Runner:
+    """Tell AOTAutograd that `run` takes one list, which it may empty to free tensors early."""
+
+    def boxed(args: list[Any]) -> list[Any]:
+        return run(args)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    _give_gradients_their_lines(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _give_gradients_their_lines(joint: fx.Graph) -> None:
+    """A backward op has the sequence number of the forward op that it differentiates."""
+    lines: dict[int, str] = {}
+    for node in joint.nodes:
+        number = node.meta.get("seq_nr")
+        if number is None:
+            continue
+        if 'File "' in (node.stack_trace or ""):
+            lines.setdefault(number, node.stack_trace)
+        elif number in lines:
+            node.stack_trace = lines[number]

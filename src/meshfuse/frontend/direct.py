@@ -1,0 +1,117 @@
+"""Calling compiled graphs directly, where AOTAutograd's wrappers would take microseconds to do nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshfuse.frontend.aot import Compilation, backward_entry
+from meshfuse.frontend.compiled_graph import CompiledBackward, Runner
+from meshfuse.frontend.convention import Convention
+from meshfuse.frontend.torch_internals import (
+    autocast_disabled,
+    is_any_autocast_enabled,
+    native_apply,
+    set_grad_enabled,
+    skip_unused_gradients,
+    storage_id,
+    view_base,
+)
+
+
+def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
+    """For calls with the present grad mode and autocast state, and plain tensors like `inputs`.
+
+    The caller's guards see to that, so each layer is chosen here, once, and most calls need none.
+    """
+    convention, backward = compilation.convention, compilation.backward
+    if convention.needs_wrappers or (backward and not backward.knows_tangent_layouts):
+        return compilation.run
+    storages = [storage_id(value) for value in inputs if isinstance(value, torch.Tensor)]
+    if convention.mutated_inputs and len(set(storages)) < len(storages):
+        return compilation.run  # it may have merged the arguments that share memory
+
+    run = compilation.forward.run
+    requires_grad = [isinstance(value, torch.Tensor) and value.requires_grad for value in inputs]
+    if is_any_autocast_enabled():
+        run = _without_autocast(run)
+    if backward:
+        run = _with_autograd(run, backward, convention, requires_grad)
+    elif torch.is_grad_enabled() and any(requires_grad):
+        run = _without_grad(run)
+    if convention.versioned_inputs:
+        run = _counting_writes(run, convention.versioned_inputs)
+    return run
+
+
+def _without_autocast(run: Runner) -> Runner:
+    def call(args: list[Any]) -> list[Any]:
+        with autocast_disabled():  # its casts are in the graph
+            return run(args)
+
+    return call
+
+
+def _without_grad(run: Runner) -> Runner:
+    def call(args: list[Any]) -> list[Any]:
+        set_grad_enabled(False)
+        try:
+            return run(args)
+        finally:
+            set_grad_enabled(True)
+
+    return call
+
+
+def _counting_writes(run: Runner, written: Sequence[int]) -> Runner:
+    def call(args: list[Any]) -> list[Any]:
+        torch.autograd.graph.increment_version([args[position] for position in written])
+        return run(args)
+
+    return call
+
+
+def _with_autograd(
+    forward: Runner, backward: CompiledBackward, convention: Convention, requires_grad: list[bool]
+) -> Runner:
+    run_backward = backward_entry(backward)
+    differentiable, count = convention.differentiable, convention.results
+    constant = [position for position in range(count) if position not in differentiable]
+    # Autograd would otherwise walk into the history of an argument that gets no gradient, which may be freed.
+    detached = [position for position in backward.inputs_without_gradient if requires_grad[position]]
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *args: Any) -> tuple[Any, ...]:
+            outputs = forward([*args])
+            sizes_start = len(outputs) - convention.saved_sizes
+            context.sizes = outputs[sizes_start:]
+            context.save_for_backward(*map(_not_a_view, outputs[count:sizes_start]))
+            results = outputs[:count]
+            for position in differentiable:
+                results[position] = _not_a_view(results[position])
+            if constant:
+                tensors = [results[position] for position in constant if isinstance(results[position], torch.Tensor)]
+                context.mark_non_differentiable(*tensors)
+                skip_unused_gradients(context)
+            return tuple(results)
+
+        @staticmethod
+        def backward(context: Any, *tangents: Any) -> tuple[Any, ...]:
+            args = [*context.sizes, *context.saved_tensors, *[tangents[position] for position in differentiable]]
+            context.maybe_clear_saved_tensors()  # so that the program frees each after its last use
+            return tuple(run_backward(args))
+
+    apply = native_apply(Fused)
+
+    def call(args: list[Any]) -> list[Any]:
+        for position in detached:
+            args[position] = args[position].detach()
+        return apply(*args)
+
+    return call
+
+
+def _not_a_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd forbids writing to a view that a Function made, and a saved view would keep its base in a cycle."""
+    return tensor if view_base(tensor) is None else tensor.detach()

@@ -1,0 +1,17 @@
+"""Finding the user's line in a stack that is mostly torch's and ours."""
+
+import linecache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+
+
+def user_line(frame: FrameType) -> str:
+    """The innermost frame outside torch and the front end, from `frame` outwards, as a traceback would print it."""
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f'  File "{file}", line {number}, in {frame.f_code.co_name}\n    {linecache.getline(file, number).strip()}\n'

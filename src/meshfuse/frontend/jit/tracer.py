@@ -1,0 +1,152 @@
+"""Tracing one call through AOTAutograd."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import traceback as fx_traceback
+
+from meshfuse.errors import MeshfuseError
+from meshfuse.frontend import aot
+from meshfuse.frontend.jit import outputs
+from meshfuse.frontend.jit.failures import FailedOp, explain_failure, reject_hidden_tensors
+from meshfuse.frontend.jit.inputs import Inputs
+from meshfuse.frontend.jit.sizes import History, StandIns
+from meshfuse.frontend.jit.substitute import Substitution, is_real
+from meshfuse.frontend.torch_internals import TracingContext, compile_lock, compiling, storage_id, tracing
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Inputs
+    stand_ins: StandIns
+    compilation: aot.Compilation
+    outline: outputs.Outline
+    written: tuple[int, ...]  # positions in `inputs.tensors` whose sharing of memory matters
+    reads_offsets: bool
+
+
+def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
+    """Tracing starts again each time it finds that the function depends on more than was assumed."""
+    with compile_lock:  # Dynamo's, since the same global state of torch's is at stake
+        inputs = Inputs(call.function, call.args, call.kwargs)
+        discover, exact = True, False
+        while True:
+            try:
+                return _attempt(call, inputs, StandIns(inputs.tensors, history, exact), settings, discover)
+            except _FoundMoreInputs:
+                discover = False
+            except _DependsOnPlacement:
+                exact = True
+
+
+class _FoundMoreInputs(Exception):
+    """The function used tensors that were neither its arguments nor their modules' state."""
+
+
+class _DependsOnPlacement(Exception):
+    """It matters where the inputs lie: one that is written shares memory, or the function asks for an offset."""
+
+
+def _attempt(call: Call, inputs: Inputs, stand_ins: StandIns, settings: aot.Settings, discover: bool) -> Trace:
+    symbols = len(stand_ins.symbols)
+    static = [symbols + position for position, given in enumerate(inputs.tensors) if given.is_static]
+    flat = _FlatFunction(call, inputs, stand_ins, discover)
+    module = _Module(flat)
+    try:
+        with tracing(TracingContext(stand_ins.fake_mode)), fx_traceback.preserve_node_meta(), compiling():
+            compilation = aot.Compiler(settings, static).compile(module, [*stand_ins.symbols, *stand_ins.tensors])
+    except Exception as error:
+        if (explained := explain_failure(error, flat.failed_op)) is not error:
+            raise explained from None
+        raise
+    finally:
+        del module.function  # AOTAutograd keeps the module, which must not keep this call's arguments
+    assert flat.outline is not None
+    if stand_ins.are_exact:
+        return Trace(inputs, stand_ins, compilation, flat.outline, tuple(range(len(inputs.tensors))), True)
+
+    written = tuple(position - symbols for position in compilation.convention.mutated_inputs)
+    storages = Counter(storage_id(given.tensor) for given in inputs.tensors)
+    if any(storages[storage_id(inputs.tensors[position].tensor)] > 1 for position in written):
+        raise _DependsOnPlacement
+    return Trace(inputs, stand_ins, compilation, flat.outline, written, flat.reads_offsets)
+
+
+class _Module(nn.Module):
+    """AOTAutograd takes a module, and would make inputs of its parameters. This one has none."""
+
+    def __init__(self, function: Callable[..., list[Any]]) -> None:
+        super().__init__()
+        self.function = function
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return self.function(*args)
+
+
+class _FlatFunction:
+    """The user's function, from a list of stand-ins to a list of results. AOTAutograd runs it at least twice."""
+
+    def __init__(self, call: Call, inputs: Inputs, stand_ins: StandIns, discover: bool) -> None:
+        self.outline: outputs.Outline | None = None
+        self.failed_op: FailedOp | None = None
+        self.reads_offsets = False
+        self._call = call
+        self._inputs = inputs
+        self._symbols = len(stand_ins.symbols)
+        self._hides_offsets = not stand_ins.are_exact and not all(
+            _fills_its_storage(given.tensor) for given in inputs.tensors
+        )
+        self._discover = discover
+
+    def __call__(self, *flat_args: Any) -> list[Any]:
+        stand_ins = flat_args[self._symbols :]
+        substitution = Substitution(self._inputs, stand_ins, self._discover)
+        self._discover = False
+        results: list[Any] = []
+        try:
+            with substitution.active():
+                args, kwargs = substitution.swap_arguments((self._call.args, self._call.kwargs))
+                self.outline = outputs.take_apart(self._call.function(*args, **kwargs), results)
+                results = substitution.swap(results)
+        finally:
+            self.failed_op = substitution.failed_op
+            self.reads_offsets |= substitution.reads_offsets
+            if self.reads_offsets and self._hides_offsets:  # which may also be why it failed
+                raise _DependsOnPlacement
+
+        for label, value in self._inputs.objects.items():  # an empty cache, say, that has just been filled
+            reject_hidden_tensors(value, f"argument `{label}`")
+        if len(self._inputs.tensors) > len(stand_ins):
+            raise _FoundMoreInputs
+        _reject_lost_gradients(results)
+        return results
+
+
+def _fills_its_storage(tensor: torch.Tensor) -> bool:
+    return tensor.storage_offset() == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _reject_lost_gradients(results: Sequence[Any]) -> None:
+    """From torch 2.14, `alias = Custom.apply` is a builtin whose arguments we cannot swap."""
+    nodes = [result.grad_fn for result in results if isinstance(result, torch.Tensor) and result.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if is_real(getattr(node, "variable", None)):
+            raise MeshfuseError(
+                "a captured tensor that requires grad is passed to an alias of a custom function's `apply`, where "
+                "meshfuse.jit cannot follow its gradient. Write `TheFunction.apply(...)`, or pass it as an argument."
+            )
+        earlier = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= earlier
+        nodes.extend(earlier)

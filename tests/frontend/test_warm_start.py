@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import meshfuse
+from meshfuse import cache
+from meshfuse.frontend import warm_start
+
+
+def function(x, weight):
+    return (x @ weight).tanh() * torch.tensor([2.0]) if x.shape[0] < 10 else (x @ weight).relu()
+
+
+def check(rows=3, training=True, **options):
+    """As a new process would, but for its imports."""
+    torch.compiler.reset()
+    args = torch.randn(rows, 4), torch.randn(4, 5, requires_grad=training)
+    got, want = torch.compile(function, backend=meshfuse.backend, **options)(*args), function(*args)
+    assert_close(got, want)
+    if training:
+        for _ in range(2):
+            assert_close(*(torch.autograd.grad(y.sum(), args[1], retain_graph=True) for y in (got, want)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_second_start_compiles_nothing(programs, training):
+    check(training=training)
+    assert len(programs) == 1 + training
+    check(training=training)
+    assert len(programs) == 1 + training
+
+
+def test_a_new_process_starts_warm(tmp_path):
+    script = tmp_path / "step.py"
+    script.write_text(
+        "import sys, torch\n"
+        "from meshfuse.frontend import compiled_graph\n"
+        "if sys.argv[1] == 'warm':\n"
+        "    del compiled_graph.to_graph\n"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "torch.compile(lambda x: (x * x).sum(), backend='meshfuse')(x).backward()\n"
+        "print(x.grad.tolist())\n"
+    )
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    for start in ("cold", "warm"):
+        assert subprocess.check_output([sys.executable, script, start], env=environment, text=True) == "[2.0, 2.0]\n"
+    assert not (tmp_path / "inductor" / "aotautograd").exists()
+
+
+def test_symbolic_entries_serve_other_sizes(programs):
+    for rows in (3, 20, 6, 30):
+        check(rows, training=False, dynamic=True)
+    assert len(programs) == 2
+
+
+def test_the_key_covers_our_source_and_the_mode(programs, monkeypatch):
+    check(training=False)
+    check(training=False, mode="reduce-overhead")
+    monkeypatch.setattr(warm_start, "_source_digest", lambda: "edited")
+    check(training=False)
+    assert len(programs) == 3
+
+
+def test_damaged_entries_are_rebuilt(programs):
+    check(training=False)
+    for path, _ in cache.entries():
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+    check(training=False)
+    check(training=False)
+    assert len(programs) == 2
+
+
+def test_a_folder_that_cannot_be_written_is_only_slower(programs, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MESHFUSE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    check(training=False)
+    check(training=False)
+    assert len(programs) == 2
