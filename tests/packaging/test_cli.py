@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+from meshfuse import cache
+from meshfuse.cli import COMMANDS, main
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MESHFUSE_CACHE_DIR", str(tmp_path))
+
+
+def test_doctor_runs_a_kernel(capsys, tmp_path):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "threads: a generated kernel ran correctly" in output
+    assert "Gloo" in output and str(tmp_path) in output
+
+
+def test_doctor_says_when_fusion_is_off(capsys, monkeypatch):
+    monkeypatch.setenv("MESHFUSE_DISABLE", "1")
+    assert main(["doctor"]) == 1
+    assert "MESHFUSE_DISABLE is set" in capsys.readouterr().out
+
+
+def test_cache_clear_removes_only_our_files(capsys, tmp_path):
+    cache.fetch_or_build("source", "target", lambda: b"binary")
+    (tmp_path / "notes.txt").touch()
+    assert main(["cache", "clear"]) == 0
+    assert "removed 1 entries" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("words", COMMANDS)
+def test_every_command_has_help(words, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*words.split(), "--help"])
+    assert f"usage: meshfuse {words}" in capsys.readouterr().out
+
+
+def test_importing_meshfuse_loads_no_compiler():
+    check = "import sys, meshfuse; print(sorted({'torch._dynamo', 'llvmlite', 'meshfuse.pipeline'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
