@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import threading
@@ -163,16 +164,19 @@ def test_teardown_waits_for_nobody(world, transport):
         world.store.set("gone", "")
         with pytest.raises(CollectiveError, match="it was destroyed"):
             work.wait()
-        return
-    world.store.wait(["gone"])
-    if world.device.type == "cpu":
-        assert "rank 0 left the group" in failure_of(lambda: [dist.barrier() for _ in range(2)], world)
+    else:
+        world.store.wait(["gone"])
+        message = failure_of(lambda: [dist.all_reduce(tensor) for _ in range(2)], world)
+        assert ("rank 0 left the group" if world.device.type == "cpu" else "rank 0 gave up") in message
 
 
 @on_our_ranks(most=2)
 def test_only_the_owner_may_open_the_memory(world):
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
-    modes = {link.stat().st_mode & 0o777 for link in links if "memfd:meshfuse" in os.readlink(link)}
+    modes = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+            if "memfd:meshfuse" in os.readlink(link):
+                modes.add(link.stat().st_mode & 0o777)
     assert modes == {0o600}
 
 

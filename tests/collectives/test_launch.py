@@ -36,10 +36,7 @@ SRUN = {
 
 LAUNCHERS = {
     "python": (1, []),
-    "torchrun": (
-        2,
-        [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"],
-    ),
+    "torchrun": (2, [sys.executable, "-mtorch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"]),
     "mpirun": (3, ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]),
 }
 

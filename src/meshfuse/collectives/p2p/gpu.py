@@ -33,10 +33,6 @@ class Gpu:
             checked(driver.cuCtxSynchronize())
         return int(address)
 
-    def free(self, address: int) -> None:
-        with self._current():
-            checked(driver.cuMemFree(driver.CUdeviceptr(address)))
-
     def export(self, address: int) -> bytes:
         with self._current():
             handle = checked(driver.cuIpcGetMemHandle(driver.CUdeviceptr(address)))
@@ -48,10 +44,6 @@ class Gpu:
         flags = int(driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         with self._current():
             return int(checked(driver.cuIpcOpenMemHandle(handle, flags)))
-
-    def close(self, address: int) -> None:
-        with self._current():
-            checked(driver.cuIpcCloseMemHandle(driver.CUdeviceptr(address)))
 
     def pinned_zeros(self, nbytes: int) -> tuple[torch.Tensor, int]:
         """Host memory, and the address by which kernels reach it."""

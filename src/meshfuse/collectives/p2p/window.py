@@ -44,7 +44,6 @@ class PeerWindow:
         self._side_stream = torch.cuda.Stream(self.device, priority=-1)
 
         self._address = gpu.allocate_zeros(FIRST_INBOX + team.size * INBOX_BYTES)
-        self._opened: list[int] = []
         self._inboxes: tuple[torch.Tensor, ...] = ()
         self._step = kernels.Step(report=self.faults.device_address, rank=team.rank, size=team.size)
 
@@ -53,11 +52,7 @@ class PeerWindow:
 
     def attach(self, exports: Sequence[bytes]) -> None:
         for rank, exported in enumerate(exports):
-            if rank == self._team.rank:
-                self._step.windows[rank] = self._address
-            else:
-                self._opened.append(self._gpu.open(exported))
-                self._step.windows[rank] = self._opened[-1]
+            self._step.windows[rank] = self._address if rank == self._team.rank else self._gpu.open(exported)
         window = self._gpu.view(self._address, FIRST_INBOX + self._team.size * INBOX_BYTES)
         self._inboxes = window[FIRST_INBOX:].split(INBOX_BYTES)
 
@@ -119,16 +114,11 @@ class PeerWindow:
             self.check()
 
     def close(self) -> None:
-        if not self._address:
-            return
+        """The window stays allocated: a peer may yet write to it, and freeing it would wait for the whole GPU."""
         self._wait_for_stream(_CLOSING_SECONDS)
         self.faults.fail(CollectiveError("it was destroyed"))
         self._stream.synchronize()
         self.faults.close()
-        for address in self._opened:
-            self._gpu.close(address)
-        self._gpu.free(self._address)
-        self._address = 0
 
     def _launch_step(self, kernel: Any, blocks: int, pieces: Sequence[Piece]) -> None:
         size = self._team.size
