@@ -190,3 +190,11 @@ def test_dump_has_every_stage_and_the_report(compiler, programs, tmp_path, monke
         assert "x.sin() * 2" in aten
         assert [text.strip() for text in stages] == [text.strip() for text in program.stages.values()]
         assert report.strip() == str(program.report()).strip()
+
+
+def test_compiled_autograd(programs):
+    x = torch.randn(4, requires_grad=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=meshfuse.backend)):
+        x.sin().sum().backward()
+    assert_close(x.grad, x.cos())
+    assert [program.runs for program in programs] == [1]

@@ -92,7 +92,9 @@ def mlp(device):
 
 
 @torch.inference_mode()
-def test_one_graph_serves_new_inputs_and_updated_parameters(device, graphed, replays):
+def test_one_graph_serves_new_inputs_and_updated_parameters(device, graphed, replays, monkeypatch):
+    copied, copy_all = [], recording.copy_all
+    monkeypatch.setattr(recording, "copy_all", lambda *lists: copied.append(len(lists[0])) or copy_all(*lists))
     model = mlp(device)
     compiled = graphed(model)
     for _ in range(5):
@@ -100,6 +102,7 @@ def test_one_graph_serves_new_inputs_and_updated_parameters(device, graphed, rep
         assert_close(compiled(x), model(x))
         model[0].weight.mul_(1.5)
     assert (len(replays), len(set(replays))) == (4, 1)
+    assert copied == [1] * 4  # x, and no parameter
 
 
 @torch.no_grad()

@@ -66,13 +66,13 @@ def test_equal_looking_constants_are_told_apart():
 
 
 def test_a_changed_options_object_is_noticed():
-    @dataclasses.dataclass
+    @dataclasses.dataclass(frozen=True)
     class Options:
-        scale: int
+        scales: list
 
-    compiled, options = jit(lambda x, options: x * options.scale), Options(2)
+    compiled, options = jit(lambda x, options: x * options.scales[0]), Options([2])
     assert compiled(torch.ones(1), options).item() == 2
-    options.scale = 3
+    options.scales[0] = 3
     assert compiled(torch.ones(1), options).item() == 3
 
 
@@ -166,6 +166,22 @@ def test_side_effects_happen_only_while_tracing():
     function(torch.ones(1))
     assert seen == while_tracing and all(seen)
     assert not torch.compiler.is_compiling()
+
+
+def test_printing_a_tensor_shows_its_shape(capsys):
+    jit(lambda x: print(x))(torch.ones(2))
+    assert "traced tensor([2]" in capsys.readouterr().out
+
+
+def test_each_op_knows_the_users_line_in_backward_too(tmp_path, monkeypatch):
+    def function(x):
+        y = x.sin()
+        return y * 2
+
+    monkeypatch.setenv("MESHFUSE_DUMP", str(tmp_path))
+    meshfuse.explain(function, torch.ones(2, requires_grad=True))
+    [backward] = tmp_path.glob("*-backward/00-aten.txt")
+    assert "aten.cos" in backward.read_text().partition("y = x.sin()")[2]
 
 
 def test_a_function_without_tensor_arguments_follows_the_default_dtype():
@@ -368,6 +384,11 @@ def test_assigning_to_a_buffer_is_an_error():
     with pytest.raises(MeshfuseError, match=r"assigns a new tensor to `self.count`"):
         jit(model)(torch.zeros(1))
     assert model.count.tolist() == [0]
+
+
+def test_an_lstm_trains():
+    model, x = nn.LSTM(4, 4), torch.randn(2, 2, 4)
+    assert_close(*(torch.autograd.grad(run(x)[0].sum(), list(model.parameters())) for run in (jit(model), model)))
 
 
 def test_llama_traces_unmodified():

@@ -43,9 +43,10 @@ def test_a_new_process_starts_warm(tmp_path):
         "    del compiled_graph.to_graph\n"
         "x = torch.ones(2, requires_grad=True)\n"
         "torch.compile(lambda x: (x * x).sum(), backend='meshfuse')(x).backward()\n"
+        "assert sys.argv[1] == 'cold' or 'torch._inductor.lowering' not in sys.modules\n"
         "print(x.grad.tolist())\n"
     )
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "PATH": ""}  # no C compiler
     for start in ("cold", "warm"):
         assert subprocess.check_output([sys.executable, script, start], env=environment, text=True) == "[2.0, 2.0]\n"
     assert not (tmp_path / "inductor" / "aotautograd").exists()

@@ -87,6 +87,7 @@ class Compiler:
         if metadata.bw_donated_idxs:
             # We never overwrite a saved tensor, and while any is on offer AOTAutograd refuses retain_graph=True.
             metadata.bw_donated_idxs.clear()
+        self.backward = None  # a cache entry may have been loaded half-way
         self.convention = Convention.read(metadata, module)
         replay = None
         if self.settings.cuda_graphs:

@@ -1,14 +1,14 @@
 """The `torch.compile` backend."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from meshfuse.frontend import aot, direct, warm_start
+from meshfuse.frontend.compiled_graph import Runner
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import (
@@ -30,19 +30,15 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compile a graph that Dynamo captured: `torch.compile(model, backend="meshfuse")`."""
-    if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):  # as compiled autograd sends
-        return flatten_graph_inputs(module, example_inputs, functools.partial(backend, mode=mode, options=options))
-
     settings = aot.Settings(cuda_graphs=wants_cuda_graphs(mode) or _read_options(options or {}))
     if is_disabled():
         recompile_unless(is_disabled)
         return module.forward
 
-    compilation = warm_start.load_or_compile(module, example_inputs, settings)
-    run = compilation.run
-    # Training stays with AOTAutograd's own autograd.Function, which compiled autograd and DDP look inside.
-    if compilation.backward is None and _has_plain_interface(module):
-        run = direct.fastest_runner(compilation, example_inputs)
+    if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
+        run = _compile_nested(module, example_inputs, settings)
+    else:
+        run = _compile(module, example_inputs, settings)
 
     def call(*args: Any) -> Any:
         if is_disabled():
@@ -50,6 +46,25 @@ def backend(
         return run([*args])
 
     return call
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
+    compilation = warm_start.load_or_compile(module, inputs, settings)
+    # Training stays with AOTAutograd's own autograd.Function, which compiled autograd and DDP look inside.
+    if compilation.backward is None and _has_plain_interface(module):
+        return direct.fastest_runner(compilation, inputs)
+    return compilation.run
+
+
+def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
+    """Compiled autograd passes its tensors in a list."""
+
+    def compile_flat(flattened: nn.Module, flat_inputs: Sequence[Any]) -> Runner:
+        run = aot.Compiler(settings).compile(flattened, flat_inputs).run
+        return lambda flat_args: run([flat_args])
+
+    compiled = flatten_graph_inputs(module, inputs, compile_flat)
+    return lambda args: compiled(*args)
 
 
 def _read_options(options: dict[str, Any]) -> bool:

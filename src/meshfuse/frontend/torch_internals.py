@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import GlobalStateSource, LocalSource
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import (
     MutationType,
@@ -25,6 +27,7 @@ from torch._functorch._aot_autograd.schemas import (
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes, suggest_memory_format
@@ -40,14 +43,12 @@ from torch.utils._sympy.printers import PythonPrinter
 __all__ = [
     "ELEMENTWISE_TYPE_PROMOTION_KIND",
     "SYMPY_INTERP",
-    "AOTAutogradCache",
     "BypassAOTAutogradCache",
     "CleanDiv",
     "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
     "FloorDiv",
-    "FunctionalTensor",
     "GuardOnDataDependentSymNode",
     "HigherOrderOperator",
     "Max",
@@ -175,6 +176,13 @@ def intercept_checkpoints(intercept: Callable[[Callable[[], Iterator[None]]], It
 # Tracing
 
 
+def is_traced(value: Any) -> bool:
+    """Whether it is a tensor of a trace, with no data."""
+    if isinstance(value, (FunctionalTensor, FakeTensor)):
+        return True
+    return isinstance(value, torch.Tensor) and torch._is_functional_tensor(value)
+
+
 def new_size_symbol(shape_env: ShapeEnv, value: int) -> torch.SymInt:
     """A size that is `value` for now, and is not assumed to equal any other."""
     source = LocalSource(f"size{len(shape_env.var_to_range)}")
@@ -200,6 +208,16 @@ def compiling() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
 def recompile_unless(condition: Callable[[], bool]) -> None:
     """Have Dynamo reuse the frame that it is compiling only while `condition()` holds."""
 
@@ -209,6 +227,40 @@ def recompile_unless(condition: Callable[[], bool]) -> None:
 
     if context := TracingContext.try_get():
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
+@contextlib.contextmanager
+def aot_cache_kept_in(
+    candidates: Callable[[str], Iterator[tuple[Any, bytes]]], write: Callable[[str, bytes], None]
+) -> Iterator[None]:
+    """Have AOTAutograd's cache store whole programs through these two, and leave Inductor out of its keys.
+
+    Inductor's part of a key imports its code generators and hashes all of torch and Triton, which takes a second.
+    """
+
+    def local_candidates(_local: bool, _remote: object, key: str) -> Iterator[tuple[Any, bytes, bool]]:
+        return ((entry, content, True) for entry, content in candidates(key))
+
+    with (
+        aot_config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),
+        _patched(AOTAutogradCache, "iterate_over_candidates", local_candidates),
+        _patched(AOTAutogradCache, "_write_to_local_cache", write),
+        _patched(autograd_cache, "has_triton_package", lambda: False),
+        _patched(codecache, "torch_key", lambda: f"{torch.__version__} {torch.version.git_version}".encode()),
+        _patched(codecache.CacheBase, "get_system", dict),
+        _patched(codecache, "init_backend_registration", lambda: None),
+    ):
+        yield
+
+
+def _patched(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """For this thread only: another may be compiling one of Inductor's backward graphs, which takes no lock."""
+    thread, original = threading.get_ident(), getattr(owner, name)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return mock.patch.object(owner, name, choose)
 
 
 def pytree_node(value: Any) -> pytree.NodeDef | None:

@@ -4,15 +4,12 @@ AOTAutograd's cache knows what identifies a Dynamo graph, and how to rebuild its
 to its key, and keep its entries beside our kernels, where they get a checksum and count towards the size limit.
 """
 
-import contextlib
 import functools
 import hashlib
 import pickle
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -22,11 +19,10 @@ from meshfuse.frontend import aot
 from meshfuse.frontend.compiled_graph import Runner
 from meshfuse.frontend.dump import dump_root
 from meshfuse.frontend.torch_internals import (
-    AOTAutogradCache,
     BypassAOTAutogradCache,
     OutputCode,
     SerializableAOTDispatchCompiler,
-    aot_config,
+    aot_cache_kept_in,
     compile_lock,
     outside_tracing,
 )
@@ -42,22 +38,32 @@ def load_or_compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot
         return compiler.compile(module, inputs)
 
     def cacheable(callback: Callable[..., Runner]) -> SerializableAOTDispatchCompiler:
-        return SerializableAOTDispatchCompiler(_Code, lambda graph, args: _Code(callback(graph, args), compiler))
+        def compile_graph(graph: fx.GraphModule, args: Sequence[Any]) -> _Code:
+            return _Code(callback(graph, args), compiler, is_portable=not _calls_triton(graph))
+
+        return SerializableAOTDispatchCompiler(_Code, compile_graph)
 
     store = _Store(_identity(module, inputs, settings), compiler)
-    with compile_lock, store.installed(), aot_config.patch(bundled_autograd_cache=True):
+    with compile_lock, aot_cache_kept_in(store.candidates, store.write):
         return compiler.compile(module, inputs, cacheable)
+
+
+def _calls_triton(module: fx.GraphModule) -> bool:
+    """A graph names a user's Triton kernel by its place in a table of this process."""
+    return any("triton_kernel_wrapper" in str(node.target) for node in module.graph.nodes)
 
 
 class _Code(OutputCode):
     """One compiled graph, in the form that AOTAutograd's cache saves."""
 
-    def __init__(self, run: Runner, compiler: aot.Compiler) -> None:
+    def __init__(self, run: Runner, compiler: aot.Compiler, is_portable: bool) -> None:
         super().__init__()
         self._boxed_call = True
+        self._time_taken_ns = 0  # torch 2.11 does arithmetic on it
         self._run: Runner | None = run
         self.compiler: aot.Compiler | None = compiler
         self._is_backward = compiler.backward is not None
+        self._is_portable = is_portable
         self._pickled = b""
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -67,12 +73,14 @@ class _Code(OutputCode):
         """Called on a copy. The program stays as bytes, since loading it builds kernels and guards may yet fail."""
         compiler = self.compiler
         assert compiler is not None
-        if compiler.backward and compiler.backward.has_failed:
-            raise BypassAOTAutogradCache("the backward graph did not compile")
-        with outside_tracing():
-            self._pickled = pickle.dumps(
-                compiler.backward if self._is_backward else (compiler.forward, compiler.convention)
-            )
+        if not self._is_portable or (compiler.backward and compiler.backward.has_failed):
+            raise BypassAOTAutogradCache("another process could not run this graph")
+        saved = compiler.backward if self._is_backward else (compiler.forward, compiler.convention)
+        try:
+            with outside_tracing():
+                self._pickled = pickle.dumps(saved)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:  # it holds an object of the user's
+            raise BypassAOTAutogradCache(str(error)) from error
         self._run = self.compiler = None
 
     def post_compile(self, *_inductor_details: Any) -> None:
@@ -103,22 +111,7 @@ class _Store:
         self._identity = identity
         self._compiler = compiler
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        thread, their_write = threading.get_ident(), AOTAutogradCache._write_to_local_cache
-
-        def write(key: str, content: bytes) -> None:
-            # Another thread may be finishing one of Inductor's backward graphs, which takes no lock.
-            (self._write if threading.get_ident() == thread else their_write)(key, content)
-
-        with (
-            mock.patch.object(AOTAutogradCache, "iterate_over_candidates", self._candidates),
-            mock.patch.object(AOTAutogradCache, "_write_to_local_cache", write),
-            aot_config.patch(enable_remote_autograd_cache=False),
-        ):
-            yield
-
-    def _candidates(self, _local: bool, _remote: object, key: str) -> Iterator[tuple[Any, bytes, bool]]:
+    def candidates(self, key: str) -> Iterator[tuple[Any, bytes]]:
         def absent() -> bytes:
             raise _Absent
 
@@ -130,9 +123,9 @@ class _Store:
             entry = pickle.loads(content)
             for half in filter(None, (entry.compiled_fw, entry.compiled_bw)):
                 half.result.compiler = self._compiler
-            yield entry, content, True
+            yield entry, content
 
-    def _write(self, key: str, content: bytes) -> None:
+    def write(self, key: str, content: bytes) -> None:
         for slot in range(_ENTRIES_PER_KEY):
             if self._fetch_or_build(key, slot, lambda: content) == content:
                 return

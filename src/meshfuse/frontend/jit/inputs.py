@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,8 +146,16 @@ class Inputs:
             self.source.require(f"repr({variable}) == {self.source.refer_to(repr(value))}")
         else:
             # What cannot be hashed can be changed, as a dataclass of options can, so it is compared with a copy.
-            expected = value if isinstance(value, Hashable) else copy.deepcopy(value)
+            expected = value if _is_hashable(value) else copy.deepcopy(value)
             self.source.require(f"{variable} == {self.source.refer_to(expected)}")
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _labels(function: Callable[..., Any], count: int) -> list[str]:

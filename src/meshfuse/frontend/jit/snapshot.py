@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from meshfuse.errors import MeshfuseError
-from meshfuse.frontend.torch_internals import FakeTensor, FunctionalTensor, pytree
+from meshfuse.frontend.torch_internals import is_traced, pytree
 
 
 class Snapshot:
@@ -33,7 +33,7 @@ class Snapshot:
         for module, saved_tables in self._modules.values():
             for table, saved in zip(_tables(module), saved_tables):
                 for name, value in list(table.items()):
-                    if value is saved.get(name) or not any(map(_is_traced, pytree.tree_leaves(value))):
+                    if value is saved.get(name) or not any(map(is_traced, pytree.tree_leaves(value))):
                         continue
                     if name not in saved:
                         del table[name]
@@ -50,7 +50,3 @@ class Snapshot:
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
     state = vars(module)
     return [state, state["_parameters"], state["_buffers"]]
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, (FunctionalTensor, FakeTensor))

@@ -23,15 +23,15 @@ from meshfuse.frontend.jit.lines import user_line
 from meshfuse.frontend.jit.sizes import like_in_autograd
 from meshfuse.frontend.jit.snapshot import Snapshot
 from meshfuse.frontend.torch_internals import (
-    FakeTensor,
-    FunctionalTensor,
     function_modes_disabled,
     intercept_checkpoints,
     intercept_custom_functions,
+    is_traced,
     native_apply,
     outside_tracing,
     pytree,
     view_base,
+    without_onednn,
 )
 
 _READ_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
@@ -41,7 +41,7 @@ _DEPEND_ON_OFFSET = {"as_strided", "as_strided_", "as_strided_copy", "as_strided
 
 
 def is_real(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not isinstance(value, (FunctionalTensor, FakeTensor))
+    return isinstance(value, torch.Tensor) and not is_traced(value)
 
 
 class Substitution(TorchFunctionMode):
@@ -114,6 +114,8 @@ class Substitution(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in ("numpy", "__array__"):
             raise value_needed(line)
+        if name in ("__repr__", "__format__"):
+            return f"traced tensor({list(args[0].shape)}, dtype={args[0].dtype})"
         self.reads_offsets |= name.partition(".")[0] in _DEPEND_ON_OFFSET
 
         traced_args, traced_kwargs = self.swap(args), {key: self.swap(value) for key, value in (kwargs or {}).items()}
@@ -122,7 +124,9 @@ class Substitution(TorchFunctionMode):
             self._reject_write_to_leaf(traced_args[0])
         fx_traceback.set_stack_trace([line])
         try:
-            result = function(*traced_args, **traced_kwargs)
+            # oneDNN's LSTM returns what its backward needs only in grad mode, and graphs run outside it.
+            with without_onednn() if function is torch.lstm else contextlib.nullcontext():
+                result = function(*traced_args, **traced_kwargs)
         except Exception as error:
             self.failed_op = FailedOp(error, function, (traced_args, traced_kwargs))
             raise
