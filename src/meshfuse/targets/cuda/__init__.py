@@ -1,0 +1,1 @@
+"""The CUDA target: C++ with no includes, compiled by NVRTC."""

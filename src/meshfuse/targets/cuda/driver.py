@@ -21,8 +21,12 @@ def bind_context(device_index: int) -> None:
     checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
 
 
-def load_function(cubin: bytes, name: str, device_index: int) -> driver.CUfunction:
+def load_module(cubin: bytes, device_index: int) -> driver.CUmodule:
     with torch.cuda.device(device_index):
         bind_context(device_index)
-        module = checked(driver.cuModuleLoadData(cubin))
-        return checked(driver.cuModuleGetFunction(module, name.encode()))
+        return checked(driver.cuModuleLoadData(cubin))
+
+
+def load_function(cubin: bytes, name: str, device_index: int) -> driver.CUfunction:
+    with torch.cuda.device(device_index):
+        return checked(driver.cuModuleGetFunction(load_module(cubin, device_index), name.encode()))

@@ -1,0 +1,18 @@
+"""ATen to primitives. Importing a module of rules registers them."""
+
+from meshfuse.frontend.aten import activations, factories, foreach, indexing, norms, pointwise, reductions, views
+from meshfuse.frontend.aten.convert import to_graph
+from meshfuse.frontend.aten.rules import RULES
+
+__all__ = [
+    "RULES",
+    "activations",
+    "factories",
+    "foreach",
+    "indexing",
+    "norms",
+    "pointwise",
+    "reductions",
+    "to_graph",
+    "views",
+]

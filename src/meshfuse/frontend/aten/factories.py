@@ -1,0 +1,106 @@
+"""Tensors made from nothing: constants, ranges and random numbers."""
+
+import math
+from typing import Any
+
+import torch
+
+from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
+from meshfuse.graph import primitives as P
+from meshfuse.graph.builder import Tensor
+from meshfuse.graph.ir import Shape, position, positions
+from meshfuse.graph.symbolic import Expr, flatten
+
+
+def _is_ordinary(*args: Any, pin_memory: bool | None = None, generator: Any = None, **kwargs: Any) -> bool:
+    return not pin_memory and generator is None
+
+
+@lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, when=_is_ordinary)
+@lowers(aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default, when=_is_ordinary)
+@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default, when=_is_ordinary)
+def zeros(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    return site.builder.full(0, site.type)
+
+
+@lowers(aten.ones.default, aten.ones_like.default, aten.new_ones.default, when=_is_ordinary)
+def ones(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    return site.builder.full(1, site.type)
+
+
+@lowers(aten.full.default, aten.full_like.default, aten.new_full.default, when=_is_ordinary)
+@lowers(aten.scalar_tensor.default, aten.fill, when=_is_ordinary)
+def full(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    return site.as_tensor(args[-1], site.dtype)
+
+
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, when=_is_ordinary)
+def arange(site: Site, *bounds: Operand, **kwargs: Any) -> Tensor:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    place = position(0, site.shape)
+    if isinstance(start, int | Expr) and isinstance(step, int | Expr):
+        return site.iota(start + place * step, site.shape)
+    if not site.dtype.is_floating_point:
+        dtype = torch.int64
+    else:
+        dtype = torch.float64 if site.dtype == torch.float32 and not site.on_cuda else site.wide_dtype
+    return site.iota(place, site.shape).to(dtype) * site.as_tensor(step, dtype) + site.as_tensor(start, dtype)
+
+
+def _random_words(site: Site, shape: Shape, count: int) -> list[Tensor]:
+    """`count` times 32 random bits an element, which depend only on the seed and the element's row-major position."""
+    seed = site.draw_seed(site.type.device)
+    places = [flatten(positions(shape), shape) * count + word for word in range(count)]
+    return [seed.map(P.philox, site.iota(place // 4, shape), site.iota(place % 4, shape)) for place in places]
+
+
+def _uniforms(site: Site, dtype: torch.dtype, count: int = 1) -> list[Tensor]:
+    """In [0, 1), with as many bits as `dtype` holds, so that none rounds up to 1."""
+    bits = 1 - round(math.log2(torch.finfo(dtype).eps))
+    if bits <= 32:
+        words = _random_words(site, site.shape, count)
+        return [(word >> (32 - bits)).to(torch.int32).to(torch.float32) * 2.0**-bits for word in words]
+    words = _random_words(site, site.shape, 2 * count)
+    joined = [((high >> (64 - bits)) << 32) | low for high, low in zip(words[::2], words[1::2])]
+    return [word.to(dtype) * 2.0**-bits for word in joined]
+
+
+@lowers(aten.rand.default, aten.rand_like.default, when=_is_ordinary)
+def rand(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    return _uniforms(site, site.dtype)[0]
+
+
+@lowers(aten.uniform.default, when=_is_ordinary)
+def uniform(site: Site, x: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Tensor:
+    drawn = rand(site).map(P.fma, high - low, low).to(site.dtype)
+    return drawn.unless(drawn.equals(high), low)
+
+
+@lowers(aten.randn.default, aten.randn_like.default, when=_is_ordinary)
+def randn(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    """By the Box-Muller transform."""
+    radius, turn = _uniforms(site, site.wide_dtype, 2)
+    return ((1 - radius).map(P.log) * -2).map(P.sqrt) * (turn * (2 * math.pi)).map(P.cos)
+
+
+@lowers(aten.normal_functional.default, when=_is_ordinary)
+def normal(site: Site, x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
+    return randn(site).map(P.fma, std, mean)
+
+
+@lowers(aten.bernoulli.p, when=_is_ordinary)
+def bernoulli(site: Site, x: Tensor, p: Operand, generator: None = None) -> Tensor:
+    return _uniforms(site, torch.float32)[0] < site.as_tensor(p, torch.float32)
+
+
+@lowers(aten.native_dropout.default, when=lambda x, p, train: isinstance(p, int | float))
+def dropout(site: Site, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x, site.as_tensor(True, torch.bool)
+    kept = bernoulli(site, x, 1 - p)
+    return dropout_backward(site, x, kept, 1 / (1 - p) if p < 1 else 0), kept
+
+
+@lowers(aten.native_dropout_backward.default)
+def dropout_backward(site: Site, grad: Tensor, mask: Tensor, scale: Operand) -> Tensor:
+    return site.wide(grad) * site.wide(scale).where(mask, 0)

@@ -1,0 +1,110 @@
+"""Reads and writes through index tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
+from meshfuse.graph.builder import Tensor, broadcast_shapes
+from meshfuse.graph.ir import Gather, Scatter, Shape, looked_up, positions
+from meshfuse.graph.symbolic import Size
+
+
+def _is_not_empty(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Every index into an empty tensor is bad, and eager knows how to say so."""
+    return x.dim() > 0 and not any(isinstance(extent, int) and extent == 0 for extent in x.shape)
+
+
+def _placed(index: Tensor, first_dim: int, shape: Shape) -> Tensor:
+    """An index tensor broadcast to `shape`, with its own dims starting at `first_dim`."""
+    trailing = len(shape) - first_dim - index.rank
+    return index.reshape(index.shape + (1,) * trailing).expand(shape)
+
+
+@lowers(aten.embedding.default, when=_is_not_empty)
+def embedding(site: Site, weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    at = (looked_up(0, weight.shape[0]), positions(site.shape)[-1])
+    return site.builder.tensor(Gather(at, wraps=False), [weight, _placed(indices, 0, site.shape)], site.type)
+
+
+def _along(dim: int, x: Tensor, walked: Shape) -> tuple[Size, ...]:
+    return tuple(looked_up(0, x.shape[d]) if d == dim % x.rank else at for d, at in enumerate(positions(walked)))
+
+
+@lowers(aten.index_select.default, when=_is_not_empty)
+def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    placed = _placed(index, dim % x.rank, site.shape)
+    return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, placed], site.type)
+
+
+def _has_same_rank(x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return _is_not_empty(x) and x.dim() == index.dim()
+
+
+@lowers(aten.gather.default, when=_has_same_rank)
+def gather(site: Site, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, index], site.type)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, when=_has_same_rank)
+def scatter(site: Site, x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    if 0 in index.shape:
+        return x
+    values = site.as_tensor(src, site.dtype)
+    values = values.view(index.shape, positions(index.shape)) if values.rank else values.expand(index.shape)
+    return site.builder.tensor(Scatter(_along(dim, x, index.shape)), [x, values, index], site.type)
+
+
+def _has_integer_indices(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> bool:
+    given = [index for index in indices if index is not None]
+    return _is_not_empty(x) and bool(given) and all(index.dtype in (torch.int32, torch.int64) for index in given)
+
+
+def _advanced_indexing(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, tuple[Size, ...], list[Tensor]]:
+    """The shape of x[indices], the index into x, and the index tensors at that shape."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    common = broadcast_shapes(*(index.shape for index in given.values()))
+    # The indexed dims keep their place if they are neighbours, and otherwise move to the front.
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    kept = [dim for dim in range(x.rank) if dim not in given]
+    extents = [x.shape[dim] for dim in kept]
+    shape = (*extents[:first], *common, *extents[first:])
+    walk = positions(shape)
+    at = dict(zip(kept, walk[:first] + walk[first + len(common) :]))
+    at.update({dim: looked_up(number, x.shape[dim]) for number, dim in enumerate(given)})
+    placed = [_placed(index.expand(common), first, shape) for index in given.values()]
+    return shape, tuple(at[dim] for dim in range(x.rank)), placed
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, when=_has_integer_indices)
+def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    _, at, placed = _advanced_indexing(x, indices)
+    return site.builder.tensor(Gather(at, wraps=True), [x, *placed], site.type)
+
+
+def _fills_under_mask(indices: Sequence[Any], values: Any) -> bool:
+    given = [index for index in indices if index is not None]
+    return len(given) == 1 and given[0].dtype == torch.bool and all(str(extent) == "1" for extent in values.shape)
+
+
+def _can_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, accumulate: bool = False) -> bool:
+    """Accumulating in parallel would take atomics, and those do not repeat."""
+    if accumulate or torch.are_deterministic_algorithms_enabled():
+        return False
+    return _has_integer_indices(x, indices) or _fills_under_mask(indices, values)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, when=_can_put)
+def index_put(
+    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    values = values.to(site.dtype)
+    if _fills_under_mask(indices, values):
+        dim, mask = next((dim, index) for dim, index in enumerate(indices) if index is not None)
+        return x.unless(_placed(mask, dim, x.shape), values.reshape(()))
+    shape, at, placed = _advanced_indexing(x, indices)
+    if 0 in shape:
+        return x
+    values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    return site.builder.tensor(Scatter(at, wraps=True), [x, values, *placed], site.type)

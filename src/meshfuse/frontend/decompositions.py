@@ -1,0 +1,88 @@
+"""The ops that AOTAutograd takes apart before we see them.
+
+Most are torch's own decompositions, for the long tail. Ours are those whose insides decide what is saved for
+backward: taken apart this early, they leave an input and a few statistics to save instead of a wide result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfuse.frontend.aten import RULES
+from meshfuse.frontend.torch_internals import core_aten_decompositions, get_decompositions, suggest_memory_format
+from meshfuse.graph.arithmetic import compute_dtype
+
+aten = torch.ops.aten
+_MEAN = 1  # the `reduction` argument of a loss
+
+# PyTorch's kernel is faster than the decomposition, or repeats bit for bit where the decomposition would not.
+_KEPT_WHOLE = (
+    *(aten._scaled_dot_product_flash_attention_for_cpu, aten.baddbmm, aten.mv, aten.dot, aten.vdot),
+    *(aten.embedding_dense_backward, aten.index_add, aten.col2im, aten.unfold_backward, aten._euclidean_dist),
+    *(aten.isin, aten.max_unpool2d, aten.max_unpool3d),
+)
+_ALSO_DECOMPOSED = (
+    *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
+    *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
+    *(aten._batch_norm_no_update, aten.batch_norm_backward, aten._fused_rms_norm, aten.mish_backward),
+    *(aten.permute_copy, aten.view_copy, aten.narrow_copy, aten.unbind_copy),
+)
+
+
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if x.numel() == 0:
+        return NotImplemented
+    wide = x.contiguous().to(compute_dtype(x.dtype))
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Tensor:
+    """Compares each class with the target, where the stock decomposition scatters into a tensor as large as x."""
+    counted = target != ignore_index
+    scale = -(grad / total if reduction == _MEAN else grad)
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target, 0).long().reshape(-1)].reshape(target.shape)
+    scale = torch.where(counted, scale, 0)
+    is_target = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    return torch.where(is_target, scale.unsqueeze(-1), 0).reshape(x.shape)
+
+
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    if x.numel() == 0:
+        return NotImplemented
+    dtype = compute_dtype(x.dtype)
+    grouped = x.to(dtype).reshape(n, groups, channels // groups, area)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    rstd = (variance + eps).rsqrt()
+    scale = rstd if weight is None else rstd * weight.to(dtype).view(groups, -1, 1)
+    memory_format = suggest_memory_format(x)
+    if memory_format == torch.contiguous_format:
+        result = (grouped - mean) * scale
+        result = result if bias is None else result + bias.to(dtype).view(groups, -1, 1)
+    else:
+        # With a scale and a shift for each channel, a vector of channels need not know where groups end.
+        shift = -mean * scale if bias is None else bias.to(dtype).view(groups, -1, 1) - mean * scale
+        result = torch.addcmul(shift, grouped, scale)
+    statistics_dtype = next((parameter.dtype for parameter in (weight, bias) if parameter is not None), x.dtype)
+    statistics = (statistic.reshape(n, groups).to(statistics_dtype) for statistic in (mean, rstd))
+    return result.reshape(x.shape).to(x.dtype).contiguous(memory_format=memory_format), *statistics  # type: ignore[return-value]
+
+
+@functools.cache
+def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    table = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
+    table = {op: rule for op, rule in table.items() if op not in RULES and op.overloadpacket not in _KEPT_WHOLE}
+    return table | {
+        aten._log_softmax.default: log_softmax,
+        aten.nll_loss_backward.default: nll_loss_backward,
+        aten.native_group_norm.default: group_norm,
+    }

@@ -1,0 +1,148 @@
+"""Merges two kernels into one, or says why it cannot.
+
+Finding how their axes correspond is a guess, from a buffer that both touch. The merge is sound because of what is
+checked afterwards: each value passed between them is read at exactly the position that computed it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from meshfuse.graph.symbolic import Axis, Size, bounds, hint, is_nonnegative, linear_parts
+from meshfuse.kernel.axes import align
+from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, scalars_of
+from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, looked_up_in, walk
+
+MAX_SCALARS = 400
+MAX_DEPTH = 120
+MAX_BUFFERS = 64
+MAX_REDUCTIONS = 8
+_SMALL_KERNEL = 1 << 14  # elements below which a launch costs more than a bad layout
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each buffer is one version of a tensor. Versions that are written in place share their storage."""
+
+    storage_of: Callable[[Buffer], object]
+    is_partial: Callable[[Buffer], bool]  # its store leaves some elements as they were
+    is_alias: Callable[[Buffer], bool]  # it may lie anywhere in its storage
+
+
+def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
+    if (
+        len(earlier.scalars) + len(later.scalars) > MAX_SCALARS
+        or len(earlier.buffers) + len(later.buffers) > MAX_BUFFERS
+    ):
+        return Refusal("the kernel would be too large")
+    refusal = Refusal("they walk over different shapes")
+    for indices in _correspondences(earlier, later):
+        merged = _merge_along(earlier, later, indices, memory)
+        if isinstance(merged, Kernel):
+            return merged
+        refusal = merged
+    return refusal
+
+
+def _is_plain(access: Access) -> bool:
+    return all(isinstance(atom, Axis) for monomial in linear_parts(access.offset) for atom in monomial)
+
+
+def _correspondences(earlier: Kernel, later: Kernel) -> Iterator[dict[Axis, Size]]:
+    """Ways to identify the axes of the two kernels, the likeliest first."""
+    pairs = [(ours, theirs) for ours in earlier.accesses for theirs in later.loads if ours.buffer == theirs.buffer]
+    pairs.sort(key=lambda pair: (-min(map(footprint, pair)), not isinstance(pair[0], Store)))
+    tried = []
+    for ours, theirs in pairs[:4]:
+        if not _is_plain(ours) or not _is_plain(theirs):
+            continue
+        left, right = digits_of(ours.offset), digits_of(theirs.offset)
+        left_over, right_over = [a for a in earlier.axes if a not in left], [a for a in later.axes if a not in right]
+        shared, others = align(left, right), align(left_over, right_over) if left_over and right_over else {}
+        if shared is not None and others is not None and shared | others not in tried:
+            tried.append(shared | others)
+            yield shared | others
+
+
+def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memory: Memory) -> Kernel | Refusal:
+    if any(axis in indices for axis in earlier.axes):
+        earlier = earlier.rewritten(Rewriter(indices))
+    produced = {store.buffer: store for store in earlier.stores}
+
+    def forward(scalar: Scalar) -> Scalar:
+        if isinstance(scalar, Load) and scalar.buffer in produced and not memory.is_partial(scalar.buffer):
+            return produced[scalar.buffer].value if produced[scalar.buffer].offset == scalar.offset else scalar
+        return scalar
+
+    later = later.rewritten(Rewriter(indices, replace=forward))
+    if any(load.buffer in produced for load in later.loads):
+        return Refusal("an element needs others than its own from the kernel before")
+    axes = max(earlier.axes, later.axes, key=len)
+    kernel = Kernel(axes, (), earlier.stores + later.stores)
+    overs = list(dict.fromkeys(reduction.over for reduction in kernel.reductions))
+    along_rows = next((over for over in overs if axes[-1] in over), overs[0] if overs else frozenset())
+    merged = Kernel(axes, tuple(axis for axis in axes if axis in along_rows), kernel.stores)
+    is_full_size = len(earlier.axes) == len(later.axes)
+    if overs and is_full_size and earlier.axes[-1] != later.axes[-1] and hint(extent_of(axes)) > _SMALL_KERNEL:
+        return Refusal("their layouts disagree")
+    return _misfit(merged) or _hazard(merged, memory) or merged
+
+
+def _misfit(kernel: Kernel) -> Refusal | None:
+    """Why the stores and reductions do not form rows and columns."""
+    if len(kernel.reductions) > MAX_REDUCTIONS or max(store.value.depth for store in kernel.stores) > MAX_DEPTH:
+        return Refusal("the kernel would be too large")
+    if any(reduction.over != frozenset(kernel.parallel) for reduction in kernel.column_reductions):
+        return Refusal("they reduce different axes")
+    if len(kernel.element_stores) + len(kernel.row_stores) + len(kernel.column_stores) != len(kernel.stores):
+        return Refusal("they walk over different shapes")
+    columns = set(kernel.column_reductions)
+    if kernel.column_stores and not columns:
+        return Refusal("they walk over different shapes")
+    if columns:
+        before_the_end = scalars_of(kernel.element_stores + kernel.row_stores)
+        before_the_end += [operand for reduction in kernel.reductions for operand in reduction.operands]
+        if not columns.isdisjoint(walk(before_the_end)):
+            return Refusal("a sum down the columns is not ready until every row is done")
+        after = walk(scalars_of(kernel.column_stores), lambda scalar: isinstance(scalar, Reduction))
+        if any(isinstance(scalar, Part) and scalar.reduction not in columns for scalar in after):
+            return Refusal("they reduce different axes")
+    return None
+
+
+def _are_disjoint(left: Access, right: Access) -> bool:
+    (left_low, left_high), (right_low, right_high) = bounds(left.offset), bounds(right.offset)
+    gaps = ((left_high, right_low), (right_high, left_low))
+    return any(high is not None and low is not None and is_nonnegative(low - high - 1) for high, low in gaps)
+
+
+def overwrites_safely(kernel: Kernel, memory: Memory) -> bool:
+    return _hazard(kernel, memory) is None
+
+
+def _hazard(kernel: Kernel, memory: Memory) -> Refusal | None:
+    """Why an in-place store might overwrite an element that another position has yet to read."""
+    storages = [memory.storage_of(store.buffer) for store in kernel.stores]
+    if len(set(storages)) < len(storages):
+        return Refusal("both write the same tensor in place")
+    for store, storage in zip(kernel.stores, storages):
+        for load in kernel.loads:
+            if memory.storage_of(load.buffer) != storage:
+                continue
+            if memory.is_alias(load.buffer) or not (_are_disjoint(load, store) or _reads_own(kernel, load, store)):
+                return Refusal("an update in place would overwrite what is still to be read")
+    return None
+
+
+def _reads_own(kernel: Kernel, load: Load, store: Store) -> bool:
+    """Whether only the position that overwrites an element reads it, and in the same launch."""
+    if load.offset != store.offset or looked_up_in(store.offset) or store.mask is not TRUE or kernel.column_reductions:
+        return False
+    if store in kernel.element_stores:
+        return True
+    per_element = scalars_of(kernel.element_stores) + [o for reduction in kernel.reductions for o in reduction.operands]
+    return load not in walk(per_element)

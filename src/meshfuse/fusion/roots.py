@@ -1,0 +1,108 @@
+"""Chooses the roots: the nodes that are computed once. Every other node is computed again wherever it is used.
+
+A root need not reach memory. If all its users end up in its own kernel, its store is dropped.
+"""
+
+from dataclasses import dataclass, field
+
+from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
+from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
+
+# These bound the work of lowering one root, and so keep compile time linear in the size of the graph.
+MAX_DEPTH = 48
+MAX_SHARED_SIZE = 64
+MAX_SIZE = 256
+
+MAX_REPEATED_COST = 60  # instructions that are cheaper to repeat in a few kernels than to store
+MAX_BROADCAST_COST = 16  # instructions that are cheap enough to repeat for each element they are broadcast to
+
+
+@dataclass(frozen=True)
+class _Inlined:
+    """What it takes to compute a node from the roots before it."""
+
+    reads: dict[Node, float] = field(default_factory=dict)  # bytes of each root, at most its size
+    size: int = 1  # nodes, counted once for each path to them
+    depth: int = 1
+    cost: int = 0
+    has_gather: bool = False
+
+
+def _bytes(node: Node) -> int:
+    return hint(node.numel) * node.dtype.itemsize
+
+
+def _spread(node: Node, operand: Node) -> float:
+    """How many times `node` uses each element that it takes from `operand`."""
+    if isinstance(node.op, View):
+        moving = {leaf for entry in node.op.index for leaf in leaves_of(entry) if isinstance(leaf, Axis)}
+        return hint(node.numel) / max(hint(product(axis.extent for axis in moving)), 1)
+    return hint(node.numel) / max(hint(operand.numel), 1) if isinstance(node.op, Gather) else 1
+
+
+def choose_roots(graph: Graph) -> set[Node]:
+    uses = _Uses(graph)
+    roots: set[Node] = set()
+    inlined: dict[Node, _Inlined] = {}
+    for node in graph.nodes:
+        if node.type is None:
+            continue
+        if not isinstance(node.op, InMemory | Reduce):
+            inlined[node] = _combine(node, [inlined[operand] for operand in node.inputs])
+            if node.is_view or not node.inputs or not _is_worth_a_root(node, inlined[node], uses):
+                continue
+        roots.add(node)
+        inlined[node] = _Inlined({node: _bytes(node)})
+    return roots
+
+
+class _Uses:
+    """How each node is used, looking through views."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.count: dict[Node, int] = dict.fromkeys(graph.nodes, 0)
+        self.spread: dict[Node, float] = dict.fromkeys(graph.nodes, 1)
+        self.leaves_device: set[Node] = set()
+        users = graph.users()
+        for node in reversed(graph.nodes):
+            for user in users[node] if node.type else ():
+                self.count[node] += self.count[user] if user.is_view else 1
+                spread = _spread(user, node) if user.type and node is user.inputs[0] else 1
+                self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))
+                if user.type and (user.device != node.device or user in self.leaves_device):
+                    self.leaves_device.add(node)
+
+
+def _combine(node: Node, operands: list[_Inlined]) -> _Inlined:
+    reads: dict[Node, float] = {}
+    for operand, summary in zip(node.inputs, operands):
+        share = min(hint(node.numel) / max(hint(operand.numel), 1), 1)
+        for root, size in summary.reads.items():
+            reads[root] = max(reads.get(root, 0), size * share)
+    if isinstance(node.op, Pointwise):
+        cost = node.op.primitive.cost
+    else:
+        cost = len(operands) if isinstance(node.op, Cat | Scatter | Gather) else 0
+    distinct = list({id(summary): summary for summary in operands}.values())
+    return _Inlined(
+        reads,
+        1 + sum(summary.size for summary in distinct),
+        1 + max((summary.depth for summary in operands), default=0),
+        cost + sum(summary.cost for summary in distinct),
+        isinstance(node.op, Gather) or any(summary.has_gather for summary in operands),
+    )
+
+
+def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
+    if summary.depth > MAX_DEPTH or summary.size > MAX_SIZE or (summary.has_gather and node in uses.leaves_device):
+        return True
+    is_shared, is_broadcast = uses.count[node] > 1, uses.spread[node] >= 2
+    if is_shared and summary.size > MAX_SHARED_SIZE:
+        return True
+    if is_broadcast and any(isinstance(root.op, Reduce) for root in summary.reads):
+        return True  # the kernel of the reduction can finish it
+    if node.numel == 1:
+        return False
+    if is_broadcast and summary.cost > MAX_BROADCAST_COST:
+        return True
+    return is_shared and (summary.cost > MAX_REPEATED_COST or sum(summary.reads.values()) >= 2 * _bytes(node))

@@ -1,0 +1,1 @@
+"""The graph IR: whole tensors, a few primitives, and sizes that may be symbolic."""

@@ -1,0 +1,183 @@
+"""How reductions combine elements. A state is a tuple of values; merging two is associative, up to rounding."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import Arithmetic, Number
+from meshfuse.graph.primitives import Primitive
+
+V = TypeVar("V", bound=Arithmetic)
+State = tuple[V, ...]
+Dtypes = tuple[torch.dtype, ...]
+
+_COMBINERS: dict[str, "Combiner"] = {}
+
+
+class Combiner:
+    #: Whether merging rounds, so that a long run of merges gains from a wider state.
+    rounds = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        _COMBINERS[name] = self
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        raise NotImplementedError
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        raise NotImplementedError
+
+    def state_dtypes(self, operands: Dtypes) -> Dtypes:
+        return operands
+
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[["Combiner", Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        """The state of some elements that are all at hand. `total` merges states, across vector lanes if need be."""
+        return total(self, batch)
+
+    @property
+    def of_states(self) -> "Combiner":
+        """The combiner whose operands are this one's states."""
+        return self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+def _named(name: str) -> Combiner:
+    return _COMBINERS[name]
+
+
+def _lowest(dtype: torch.dtype) -> Number:
+    if dtype == torch.bool:
+        return False
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def _highest(dtype: torch.dtype) -> Number:
+    if dtype == torch.bool:
+        return True
+    return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+class Simple(Combiner):
+    def __init__(
+        self, name: str, primitive: Primitive, neutral: Callable[[torch.dtype], Number], rounds: bool = False
+    ) -> None:
+        super().__init__(name)
+        self.primitive, self.neutral, self.rounds = primitive, neutral, rounds
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return (self.neutral(dtypes[0]),)
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        return (left[0].map(self.primitive, right[0]),)
+
+
+SUM = Simple("sum", P.add, lambda dtype: 0, rounds=True)
+PRODUCT = Simple("product", P.mul, lambda dtype: 1)
+MAX = Simple("max", P.maximum, _lowest)
+MIN = Simple("min", P.minimum, _highest)
+
+
+class ArgExtreme(Combiner):
+    """(value, position): the first NaN, or else the first of the largest or smallest values."""
+
+    def __init__(self, name: str, largest: bool) -> None:
+        super().__init__(name)
+        self.largest = largest
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return (_lowest if self.largest else _highest)(dtypes[0]), _highest(dtypes[1])
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        (a, a_position), (b, b_position) = left, right
+        better, tied = (b > a if self.largest else b < a), a.equals(b)
+        if a.dtype.is_floating_point:
+            better, tied = better | (b.is_nan() & ~a.is_nan()), tied | (a.is_nan() & b.is_nan())
+        takes_right = better | (tied & (b_position < a_position))
+        return a.unless(takes_right, b), a_position.unless(takes_right, b_position)
+
+
+ARGMAX = ArgExtreme("argmax", largest=True)
+ARGMIN = ArgExtreme("argmin", largest=False)
+
+
+class Moments(Combiner):
+    """(count, mean, sum of squared deviations), merged as Chan, Golub and LeVeque do, with no cancellation."""
+
+    rounds = True
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return 0, 0, 0
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        (a_count, a_mean, a_squares), (b_count, b_mean, b_squares) = left, right
+        count = a_count + b_count
+        share = b_count / count.map(P.maximum, 1)
+        gap = b_mean - a_mean
+        return count, gap.map(P.fma, share, a_mean), gap.map(P.fma, gap * (a_count * share), a_squares + b_squares)
+
+
+class MomentsOfValues(Moments):
+    def state_dtypes(self, operands: Dtypes) -> Dtypes:
+        return operands * 3
+
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        (count,) = total(SUM, [(value.filled(1),) for (value,) in batch])
+        mean = total(SUM, batch)[0] * (1 / count)
+        (squares,) = total(SUM, [((value - mean) * (value - mean),) for (value,) in batch])
+        return count, mean, squares
+
+    @property
+    def of_states(self) -> Combiner:
+        return MOMENTS
+
+
+class ExpSum(Combiner):
+    """(peak, sum of exp(x - peak)): softmax's two reductions in one pass. An infinite peak is not subtracted."""
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return -math.inf, 0
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        (a_peak, a_sum), (b_peak, b_sum) = left, right
+        peak = a_peak.map(P.maximum, b_peak)
+        return peak, a_sum * _exp_below(a_peak, peak) + b_sum * _exp_below(b_peak, peak)
+
+
+class ExpSumOfValues(ExpSum):
+    def state_dtypes(self, operands: Dtypes) -> Dtypes:
+        return operands * 2
+
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        (peak,) = total(MAX, batch)
+        return peak, total(SUM, [(_exp_below(value, peak),) for (value,) in batch])[0]
+
+    @property
+    def of_states(self) -> Combiner:
+        return EXP_SUM
+
+
+def _exp_below(value: V, peak: V) -> V:
+    # The approximation's error grows with the distance from the peak, where a term no longer counts in the sum.
+    exp = P.rough_exp if value.dtype == torch.float32 else P.exp
+    return (value - peak.unless(abs(peak).equals(math.inf), 0)).map(exp)
+
+
+MOMENTS = Moments("moments")
+MOMENTS_OF_VALUES = MomentsOfValues("moments_of_values")
+EXP_SUM = ExpSum("exp_sum")
+EXP_SUM_OF_VALUES = ExpSumOfValues("exp_sum_of_values")

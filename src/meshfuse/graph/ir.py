@@ -1,0 +1,317 @@
+"""The graph IR: immutable nodes, each an op applied to whole tensors.
+
+Nodes are logical: they have a shape and a dtype but no place in memory, and fusion decides which ones get one.
+The exceptions are the `InMemory` ops. Everything that PyTorch sees, be it an operand of a call or a result of the
+graph, is one of those or a view of one, laid out as it would be in eager.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from meshfuse.graph.arithmetic import Number
+from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.primitives import Primitive
+from meshfuse.graph.symbolic import Axis, Size, product
+
+Shape = tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node comes from: the user's line, and the ATen op."""
+
+    file: str = "<unknown>"
+    line: int = 0
+    code: str = ""
+    op: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.code}"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def position(dim: int, shape: Shape) -> Size:
+    """In the index of an op, the position along `dim` of the shape that the op walks over."""
+    return 0 if shape[dim] == 1 else Axis(f"i{dim}", shape[dim])
+
+
+def positions(shape: Shape) -> tuple[Size, ...]:
+    return tuple(position(dim, shape) for dim in range(len(shape)))
+
+
+def looked_up(operand: int, extent: Size) -> Axis:
+    """In the index of an op, the element of its index tensor number `operand`, which must lie in range(extent)."""
+    return Axis(f"j{operand}", extent)
+
+
+class Op:
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Full(Op):
+    value: Number = field(compare=False)
+    spelling: str = field(init=False, repr=False)  # tells -0.0 from 0.0, and makes NaN equal itself
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.value))
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """An int64 that is a function of `position`s and sizes."""
+
+    value: Size
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    """Its inputs have its shape."""
+
+    primitive: Primitive
+
+
+@dataclass(frozen=True)
+class Check(Op):
+    """Of (value, valid): the value, or 1 and a failure at run time where it is not valid."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Element `part` of the combined state. The reduced dims stay, with extent 1."""
+
+    combiner: Combiner
+    dims: tuple[int, ...]
+    part: int = 0
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """input[index], with an index that is affine in `position`s: any permute, broadcast, slice or flip."""
+
+    index: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Cat(Op):
+    dim: int
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Of (source, *index tensors): source[index]. Index tensors have the result's shape; see `looked_up`."""
+
+    index: tuple[Size, ...]
+    wraps: bool  # whether a negative element counts from the end
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Of (base, values, *index tensors): a copy of base with base[index] = values, walking over the values' shape."""
+
+    index: tuple[Size, ...]
+    wraps: bool = False
+
+
+@dataclass(frozen=True)
+class InMemory(Op):
+    strides: Shape  # empty if the value is not a tensor
+
+
+@dataclass(frozen=True)
+class Input(InMemory):
+    position: int
+    value: Size | None = None  # what an integer argument is called in sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(InMemory):
+    value: Any
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True)
+class Store(InMemory):
+    """Its input, in fresh memory. With no input the memory is left as it is found."""
+
+    distinct: bool = False  # it is returned or overwritten, so no equal value may share its memory
+
+
+@dataclass(frozen=True)
+class Write(InMemory):
+    """A `Scatter` that overwrites its base, which nothing may read afterwards. The result is the same memory."""
+
+    index: tuple[Size, ...]
+    wraps: bool = False
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for a node's input in the arguments of a `Call`."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Op):
+    """A call into PyTorch. Its node has no type; `Result`s take its value apart. Calls keep their order."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    aliases: bool = False  # a result may share memory with an operand
+    mutates: bool = False
+    is_listed: bool = True  # False for our own bookkeeping, which is no op of the user
+
+
+@dataclass(frozen=True)
+class Result(InMemory):
+    path: tuple[int, ...]  # the subscripts that lead to it
+    value: Size | None = None  # what an integer result is called in sizes
+
+
+@dataclass(frozen=True)
+class HostScalar(InMemory):
+    """A Python number that is known at run time, as a 0-dim tensor that kernels take by value."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Node, ...]
+    type: TensorType | None  # None for anything but a strided tensor
+    origin: Origin
+
+    @property
+    def tensor_type(self) -> TensorType:
+        assert self.type is not None, f"{self.op} is not a tensor"
+        return self.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor_type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor_type.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensor_type.device
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.op, View | Reshape)
+
+    @property
+    def base(self) -> Node:
+        """The node that this one is a view of, or else itself."""
+        node = self
+        while node.is_view:
+            node = node.inputs[0]
+        return node
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {self.type}>"
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Node | Size | Any  # a node, a size, or a Python constant
+    strides: Shape | None = None  # eager's, which alone settle the strides of dims of extent 1
+
+
+@dataclass(frozen=True)
+class Update:
+    """When the graph returns, the input `target` holds `value`."""
+
+    target: Node
+    value: Node
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # each after its inputs
+    outputs: tuple[Output, ...]
+    updates: tuple[Update, ...] = ()
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.nodes if isinstance(node.op, Input)]
+
+    @property
+    def results(self) -> list[Node]:
+        return [output.value for output in self.outputs if isinstance(output.value, Node)]
+
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    names = {node: f"t{number}" for number, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        declared = f"{names[node]}: {node.type}" if node.type else names[node]
+        yield f"{declared} = {_spell(node.op, [names[operand] for operand in node.inputs])}"
+    for update in graph.updates:
+        yield f"{names[update.target]}[...] = {names[update.value]}"
+    yield "return " + ", ".join(names[o.value] if isinstance(o.value, Node) else repr(o.value) for o in graph.outputs)
+
+
+def _spell(op: Op, operands: Sequence[str]) -> str:
+    listed = ", ".join(operands)
+    match op:
+        case Full(value) | Iota(value):
+            return repr(value)
+        case Pointwise(primitive):
+            return f"{primitive}({listed})"
+        case Reduce(combiner, dims, part):
+            return f"{combiner}({listed}, dims={list(dims)})" + (f"[{part}]" if len(operands) > 1 else "")
+        case View(index):
+            return f"{listed}{list(index)}"
+        case Gather(index=index) | Scatter(index=index) | Write(index=index):
+            return f"{type(op).__name__.lower()}({listed}, at={list(index)})"
+        case Cat(dim):
+            return f"cat({listed}, dim={dim})"
+        case Input(position=number):
+            return f"input({number})"
+        case Store(strides):
+            return f"store({listed}, strides={list(strides)})"
+        case Call(target):
+            return f"call {getattr(target, '__name__', target)}({listed})"
+        case Result(path=path):
+            return listed + "".join(f"[{step}]" for step in path)
+    return f"{type(op).__name__.lower()}({listed})"

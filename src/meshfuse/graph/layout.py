@@ -1,0 +1,104 @@
+"""Where a view finds its elements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshfuse.graph.ir import InMemory, Node, Reshape, Shape, View, position, positions
+from meshfuse.graph.symbolic import (
+    Axis,
+    Size,
+    flatten,
+    hint,
+    is_nonnegative,
+    linear_parts,
+    product,
+    recombine,
+    substitute,
+    total,
+    unflatten,
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    strides: Shape
+    offset: Size = 0
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides with no gaps. `order` lists the dims from the outermost in memory to the innermost."""
+    strides: list[Size] = [0] * len(shape)
+    span: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = span
+        span = span * (1 if shape[dim] == 0 else shape[dim])
+    return tuple(strides)
+
+
+def memory_order(strides: Shape) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -abs(hint(strides[dim])))
+
+
+def address(index: Sequence[Size], strides: Shape) -> Size:
+    return recombine(total(at * stride for at, stride in zip(index, strides, strict=True)))
+
+
+def bind(index: Sequence[Size], shape: Shape, at: Sequence[Size]) -> tuple[Size, ...]:
+    """An op's index, for the element `at` of the shape that the op walks over."""
+    replacements = dict(zip(positions(shape), at))
+    return tuple(substitute(entry, replacements) for entry in index)
+
+
+def index_in_input(view: Node, index: Sequence[Size]) -> tuple[Size, ...]:
+    """Which element of its input a view shows at `index`."""
+    if isinstance(view.op, View):
+        return bind(view.op.index, view.shape, index)
+    assert isinstance(view.op, Reshape)
+    source = view.inputs[0].shape
+    found: list[Size] = [0] * len(source)
+    for ours, theirs in reshape_groups(view.shape, source):
+        flat = flatten((index[dim] for dim in ours), (view.shape[dim] for dim in ours))
+        for dim, at in zip(theirs, unflatten(flat, (source[dim] for dim in theirs))):
+            found[dim] = at
+    return tuple(found)
+
+
+def reshape_groups(left: Shape, right: Shape) -> list[tuple[list[int], list[int]]]:
+    """Runs of dims that hold the same elements on both sides of a reshape. Dims of extent 1 are left out."""
+    lefts = [dim for dim, extent in enumerate(left) if extent != 1]
+    rights = [dim for dim, extent in enumerate(right) if extent != 1]
+    groups = []
+    while lefts and rights:
+        left_spans = [product(left[dim] for dim in lefts[: n + 1]) for n in range(len(lefts))]
+        right_spans = [product(right[dim] for dim in rights[: n + 1]) for n in range(len(rights))]
+        span = next((span for span in left_spans[:-1] if span in right_spans[:-1]), None)
+        left_count = len(lefts) if span is None else left_spans.index(span) + 1
+        right_count = len(rights) if span is None else right_spans.index(span) + 1
+        groups.append((lefts[:left_count], rights[:right_count]))
+        lefts, rights = lefts[left_count:], rights[right_count:]
+    return groups
+
+
+def layout_of(node: Node) -> Layout | None:
+    """The strides and offset of a node in its base's memory, if it is in memory and strides can describe it."""
+    base = node.base
+    if not isinstance(base.op, InMemory):
+        return None
+    if node is base:
+        return Layout(base.op.strides)
+    if node.numel == 0:
+        return Layout(dense_strides(node.shape))
+    index, view = positions(node.shape), node
+    while view is not base:
+        index, view = index_in_input(view, index), view.inputs[0]
+    parts = linear_parts(address(index, base.op.strides))
+    offset = parts.pop((), 0)
+    strides: list[Size] = []
+    span: Size = 1
+    for dim in reversed(range(len(node.shape))):
+        axis = position(dim, node.shape)
+        strides.append(parts.pop((axis,), 0) if isinstance(axis, Axis) else span)
+        span = strides[-1] * node.shape[dim]
+    if parts or any(stride != 0 and is_nonnegative(-stride) and hint(stride) < 0 for stride in strides):
+        return None
+    return Layout(tuple(reversed(strides)), offset)

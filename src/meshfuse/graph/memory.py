@@ -1,0 +1,187 @@
+"""Decides which updates happen in place, and gives memory to whatever PyTorch is about to see.
+
+The graph is functional until here. Afterwards it has no `Update`s, and no `Scatter` that a kernel cannot inline.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from meshfuse.graph.builder import Builder, Tensor, rewrite
+from meshfuse.graph.ir import (
+    Call,
+    Cat,
+    Graph,
+    InMemory,
+    Input,
+    Node,
+    Reduce,
+    Scatter,
+    Shape,
+    Store,
+    Update,
+    Write,
+    positions,
+)
+from meshfuse.graph.layout import dense_strides, layout_of
+from meshfuse.graph.symbolic import Axis, Size, is_nonnegative, linear_parts
+
+# Each element of an inlined cat tests every piece, so a longer one is written piece by piece.
+MAX_INLINED_PIECES = 16
+
+
+def plan_memory(graph: Graph) -> Graph:
+    return _expose_views(_place_writes(graph))
+
+
+def scattered_dims(node: Node) -> dict[int, tuple[Axis | None, Size, Size]] | None:
+    """For a scatter into a plain slice, each dim's (position in the values, start, step). Otherwise None."""
+    assert isinstance(node.op, Scatter)
+    dims: dict[int, tuple[Axis | None, Size, Size]] = {}
+    for dim, entry in enumerate(node.op.index):
+        parts = linear_parts(entry)
+        start = parts.pop((), 0)
+        if len(parts) > 1:
+            return None
+        ((axis,), step) = parts.popitem() if parts else ((None,), 1)
+        if not (axis is None or isinstance(axis, Axis)) or not is_nonnegative(step - 1):
+            return None
+        dims[dim] = (axis, start, step)
+    return dims if len(node.inputs) == 2 else None
+
+
+class _Lifetimes:
+    """When each node is last read, bearing in mind that fusion may compute a node as late as its last user."""
+
+    def __init__(self, graph: Graph, pinned: set[Node]) -> None:
+        self.time = {node: time for time, node in enumerate(graph.nodes)}
+        self.last_read: dict[Node, float] = dict.fromkeys(graph.nodes, -1)
+        for result in graph.results:
+            if not isinstance(result.base.op, Input):
+                self.last_read[result] = math.inf
+        for update in graph.updates:
+            if not isinstance(update.value.op, Store):  # it will be copied last of all
+                self.last_read[update.value] = math.inf
+        for node in reversed(graph.nodes):
+            is_computed_here = node in pinned or isinstance(node.op, Store | Reduce)
+            if isinstance(node.op, Call):
+                is_computed_here = not node.op.aliases
+            read_at = self.time[node] if is_computed_here else max(self.time[node], self.last_read[node])
+            for operand in node.inputs:
+                self.last_read[operand] = max(self.last_read[operand], read_at)
+
+    def ends_by(self, value: Node, writer: Node) -> bool:
+        return self.last_read[value] <= self.time[writer]
+
+
+def _scatter_chain(update: Update, returned: set[Node]) -> list[Node]:
+    """The scatters that turn an input into its new value, with any stores between them, if nothing else does."""
+    chain, value = [], update.value
+    while isinstance(value.op, Scatter | Store) and value.inputs:
+        chain.append(value)
+        value = value.inputs[0]
+    is_whole = value is update.target and chain and isinstance(chain[-1].op, Scatter)
+    return chain if is_whole and returned.isdisjoint(chain[1:]) else []
+
+
+def _overwriters(graph: Graph) -> dict[Node, Node]:
+    """The nodes that can be computed straight into an input's memory, each with that input."""
+    users, returned = graph.users(), {result.base for result in graph.results}
+    chains = {update: _scatter_chain(update, returned) for update in graph.updates}
+    while True:
+        lifetimes = _Lifetimes(graph, pinned={link for chain in chains.values() for link in chain})
+        broken = [
+            update
+            for update, chain in chains.items()
+            if not all(lifetimes.ends_by(link.inputs[0], link) for link in chain if isinstance(link.op, Scatter))
+        ]
+        if not broken:
+            break
+        chains.update({update: [] for update in broken})
+    overwriters = {link: update.target for update, chain in chains.items() for link in chain}
+    destinations = Counter(update.value for update in graph.updates)
+    for update in graph.updates:
+        store, target = update.value, update.target
+        if chains[update] or not isinstance(store.op, Store) or store in returned or destinations[store] > 1:
+            continue
+        if lifetimes.ends_by(target, store) and (not users[store] or _is_laid_out_as(target, store.op.strides)):
+            overwriters[store] = target
+    return overwriters
+
+
+def _is_laid_out_as(node: Node, strides: Shape) -> bool:
+    return isinstance(node.op, InMemory) and all(
+        extent == 1 or ours == theirs for extent, ours, theirs in zip(node.shape, node.op.strides, strides)
+    )
+
+
+def _write(builder: Builder, base: Node, operands: list[Node], index: tuple[Size, ...], wraps: bool = False) -> Node:
+    assert isinstance(base.op, InMemory)
+    return builder.add(Write(base.op.strides, index, wraps), [base, *operands], base.type)
+
+
+def _place_writes(graph: Graph) -> Graph:
+    overwriters = _overwriters(graph)
+    users = graph.users()
+    returned = {result.base for result in graph.results}
+    inputs_now: dict[Node, Node] = {}
+    fresh: set[Node] = set()  # written in memory of their own
+
+    def wanted_strides(node: Node) -> Shape:
+        stores = (user.op.strides for user in users[node] if isinstance(user.op, Store))
+        return next(stores, dense_strides(node.shape))
+
+    def place(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+        match node.op:
+            case Input():
+                inputs_now[node] = builder.add(node.op, inputs, node.type)
+                return inputs_now[node]
+            case Scatter(index, wraps) if node in overwriters:
+                return _write(builder, inputs[0], inputs[1:], index, wraps)
+            case Store(strides) if node in overwriters:
+                if node.inputs[0] in overwriters and overwriters[node.inputs[0]] is overwriters[node]:
+                    return inputs[0]
+                return _write(builder, inputs_now[overwriters[node]], inputs, positions(node.shape))
+            case Scatter(index, wraps) if scattered_dims(node) is None:
+                copy = Tensor(builder, inputs[0]).stored(wanted_strides(node), distinct=True).node
+                written = _write(builder, copy, inputs[1:], index, wraps)
+            case Cat(dim) if len(inputs) > MAX_INLINED_PIECES:
+                written = builder.add(Store(wanted_strides(node)), [], node.type)
+                start: Size = 0
+                for piece in inputs:
+                    index = tuple(at + start * (d == dim) for d, at in enumerate(positions(piece.shape)))
+                    written, start = _write(builder, written, [piece], index), start + piece.shape[dim]
+            case Store(strides) if inputs and inputs[0] in fresh and _is_laid_out_as(inputs[0], strides):
+                if node in returned:
+                    fresh.remove(inputs[0])
+                return inputs[0]
+            case _:
+                return None
+        fresh.add(written)
+        return written
+
+    placed = rewrite(graph, place)
+    builder = Builder(placed.nodes)
+    for before, update in zip(graph.updates, placed.updates):
+        if before.value not in overwriters or overwriters[before.value] is not before.target:
+            builder.origin = update.value.origin
+            _write(builder, update.target, [update.value], positions(update.target.shape))
+    return builder.finish(placed.outputs)
+
+
+def _expose_views(graph: Graph) -> Graph:
+    """A pass may have left a call or an output with a value that no strides describe. Copy those."""
+
+    def exposed(builder: Builder, node: Node) -> Node:
+        return node if node.type is None or layout_of(node) else Tensor(builder, node).stored().node
+
+    def expose_operands(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+        if not isinstance(node.op, Call):
+            return None
+        return builder.add(node.op, [exposed(builder, operand) for operand in inputs], None)
+
+    graph = rewrite(graph, expose_operands)
+    builder = Builder(graph.nodes)
+    return builder.finish(
+        [replace(o, value=exposed(builder, o.value)) if isinstance(o.value, Node) else o for o in graph.outputs]
+    )

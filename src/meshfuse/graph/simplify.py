@@ -1,0 +1,50 @@
+"""Rewrites that save work and change no result."""
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.builder import Builder, Tensor, rewrite
+from meshfuse.graph.combiners import SUM
+from meshfuse.graph.ir import Full, Graph, Iota, Node, Pointwise, Reduce, Scatter, View, position
+from meshfuse.graph.layout import bind
+from meshfuse.graph.symbolic import leaves_of, product
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, _simplified)
+
+
+def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+    match node.op:
+        case Reduce(combiner, (dim,)) if combiner is SUM:
+            return _sum_of_one_hot(builder, inputs[0], dim)
+        case Scatter() if len(inputs) == 2:
+            return _scatter_into_view(builder, node, *inputs)
+    return None
+
+
+def _sum_of_one_hot(builder: Builder, summed: Node, dim: int) -> Node | None:
+    """The sum of where(iota == target, value, 0), which cross-entropy's gradient has, needs no loop."""
+    if summed.op != Pointwise(P.where) or summed.inputs[0].op != Pointwise(P.eq):
+        return None
+    (place, target), value, zero = summed.inputs[0].inputs, summed.inputs[1], summed.inputs[2]
+    along = position(dim, summed.shape)
+    if place.op != Iota(along) or not isinstance(zero.op, Full) or zero.op.value != 0:
+        return None
+    for operand in (target, value):
+        if not isinstance(operand.op, View) or any(along in leaves_of(entry) for entry in operand.op.index):
+            return None
+    chosen, term = (Tensor(builder, operand).slice(dim, 0, 1) for operand in (target, value))
+    in_range = (chosen >= 0) & (chosen < builder.iota(summed.shape[dim], (), summed.device).to(torch.int64))
+    return (term.where(in_range, 0) + 0).node
+
+
+def _scatter_into_view(builder: Builder, outer: Node, base: Node, inner: Node) -> Node | None:
+    """`x[a][b] = v` arrives as a scatter into a view of x, scattered back. Make it one scatter into x."""
+    assert isinstance(outer.op, Scatter)
+    if not isinstance(inner.op, Scatter) or product(inner.shape) == 0:
+        return None
+    if inner.inputs[0] is not Tensor(builder, base).view(inner.shape, outer.op.index).node:
+        return None
+    index = bind(outer.op.index, inner.shape, inner.op.index)
+    return builder.add(Scatter(index, inner.op.wraps), [base, *inner.inputs[1:]], outer.type)

@@ -1,0 +1,174 @@
+"""Turns the steps that fusion leaves into a host program."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from meshfuse.fusion.sweep import Fusion, Step
+from meshfuse.graph import ir as graph
+from meshfuse.graph.ir import Node, Origin, Shape
+from meshfuse.graph.layout import layout_of
+from meshfuse.graph.symbolic import Expr
+from meshfuse.host.ir import (
+    Allocate,
+    Call,
+    HostProgram,
+    Launch,
+    NamedKernel,
+    Number,
+    Op,
+    Pointer,
+    Ref,
+    Restride,
+    Return,
+    Statement,
+    Take,
+)
+from meshfuse.host.sizes import SizeBinder
+from meshfuse.kernel.canonical import canonicalize
+from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.scalars import Buffer
+
+_OPS_IN_A_NAME = 4
+_UNREMARKABLE_OPS = ("to_copy", "clone", "convert_element_type", "getitem", "view", "unsafe_view")
+# Their results are always dense and row-major.
+_PREDICTABLE_OPS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.randint.low")
+
+
+def build_host_program(fusion: Fusion) -> HostProgram:
+    return _HostBuilder(fusion).build()
+
+
+def _kernel_name(origins: Sequence[Origin]) -> str:
+    """From its ops, for profilers. Only letters, digits and underscores reach the generated code."""
+    ops = (origin.op.split(".")[1].strip("_") for origin in origins if origin.op.count(".") == 2)
+    words = list(dict.fromkeys(re.sub(r"\W", "", op.removeprefix("native_"), flags=re.ASCII) for op in ops))
+    chosen = [word for word in words if word not in _UNREMARKABLE_OPS] or words or ["copy"]
+    return "_".join(
+        ["fused", *(chosen if len(chosen) <= _OPS_IN_A_NAME else [*chosen[:2], *chosen[2 - _OPS_IN_A_NAME :]])]
+    )
+
+
+class _HostBuilder:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.statements: list[Statement] = []
+        self.sizes = SizeBinder(self.statements)
+        self.names: dict[Node, str] = {}
+        self.constants: dict[str, Any] = {}
+        self.kernels: dict[tuple[Kernel, torch.device], tuple[int, NamedKernel]] = {}
+        self.launch_numbers: dict[Step, int] = {}
+        self.users = fusion.graph.users()
+        self.returned = set(fusion.graph.results)
+
+    def build(self) -> HostProgram:
+        inputs = self.fusion.graph.inputs
+        self.names.update({node: f"arg{number}" for number, node in enumerate(inputs)})
+        self.sizes.learn_from((node, self.names[node]) for node in inputs)
+        for step in self.fusion.steps:
+            if step.kernel:
+                self._launch(step, step.kernel)
+            elif isinstance(step.nodes[0].op, graph.Call):
+                self._call(step.nodes[0], step.nodes[0].op)
+            else:
+                self._name(step.nodes[0])
+        returned = [
+            self._ref(o.value, o.strides) if isinstance(o.value, Node) else o.value for o in self.fusion.graph.outputs
+        ]
+        self.sizes.require(value for value in returned if isinstance(value, Expr))
+        self.statements.append(Return(tuple(returned)))
+        kernels = tuple(kernel for _, kernel in self.kernels.values())
+        return HostProgram(tuple(self.names[node] for node in inputs), self.constants, kernels, tuple(self.statements))
+
+    def _fresh_name(self, node: Node) -> str:
+        self.names[node] = f"t{len(self.names)}"
+        return self.names[node]
+
+    def _name(self, node: Node) -> str:
+        """The name of a node's memory, which is allocated when it is first named."""
+        if node in self.fusion.placed:
+            node = self.fusion.owners[self.fusion.placed[node].buffer]
+        if node not in self.names:
+            if isinstance(node.op, graph.HostScalar):
+                return self._name(node.inputs[0])
+            if isinstance(node.op, graph.Constant):
+                self.constants[self._fresh_name(node)] = node.op.value
+            else:
+                strides = self.fusion.placed[node].strides
+                self.sizes.require((*node.shape, *strides))
+                self.statements.append(Allocate(self._fresh_name(node), node.tensor_type, strides))
+        return self.names[node]
+
+    def _ref(self, node: Node, eager_strides: Shape | None = None) -> Ref:
+        layout = layout_of(node) if node.type else None
+        if layout is None:
+            return Ref(self._name(node))
+        strides = layout.strides
+        if eager_strides is not None:
+            is_free = [extent == 1 or node.numel == 0 for extent in node.shape]
+            strides = tuple(eager if free else ours for free, eager, ours in zip(is_free, eager_strides, strides))
+        if node is node.base and strides == layout.strides:
+            return Ref(self._name(node))
+        self.sizes.require((*node.shape, *strides, layout.offset))
+        return Ref(self._name(node.base), (node.shape, strides, layout.offset))
+
+    def _launch(self, step: Step, kernel: Kernel) -> None:
+        owners, device = self.fusion.owners, step.nodes[0].device
+
+        def is_by_value(buffer: Buffer) -> bool:
+            return isinstance(owners[buffer].op, graph.HostScalar) or owners[buffer].device != device
+
+        canonical = canonicalize(kernel, owners.__getitem__, is_by_value)
+        self.sizes.require([*canonical.sizes, *(start for _, start in canonical.arguments)])
+        arguments: list[Pointer | Number] = []
+        for buffer, start in canonical.arguments:
+            name, is_python = self._name(owners[buffer]), isinstance(owners[buffer].op, graph.HostScalar)
+            arguments.append(
+                Number(name, None if is_python else start)
+                if is_by_value(buffer)
+                else Pointer(name, start, buffer.dtype)
+            )
+        origins = tuple(dict.fromkeys(origin for node in step.nodes for origin in self.fusion.origins[node]))
+        key = canonical.kernel, device
+        if key not in self.kernels:
+            self.kernels[key] = len(self.kernels), NamedKernel(_kernel_name(origins), canonical.kernel, device)
+        cuts = {
+            self.launch_numbers[other.current]: why
+            for other, why in step.cuts.items()
+            if other.current in self.launch_numbers
+        }
+        self.launch_numbers[step] = len(self.launch_numbers)
+        self.statements.append(
+            Launch(self.kernels[key][0], tuple(canonical.sizes), tuple(arguments), origins, tuple(cuts.items()))
+        )
+
+    def _call(self, node: Node, call: graph.Call) -> None:
+        operands = tuple(self._ref(operand) for operand in node.inputs)
+
+        def resolved(argument: Any) -> Any:
+            self.sizes.require([argument] if isinstance(argument, Expr) else [])
+            return operands[argument.position] if isinstance(argument, graph.Operand) else argument
+
+        args, kwargs = fx.node.map_aggregate((call.args, call.kwargs), resolved)
+        target = (
+            Op((call.target.namespace, *call.target.__name__.split(".")))
+            if hasattr(call.target, "_schema")
+            else call.target
+        )
+        name = self._fresh_name(node)
+        self.statements.append(Call(name, target, args, dict(kwargs), operands, node.origin, call.is_listed))
+        results = [(result, result.op) for result in self.users[node] if isinstance(result.op, graph.Result)]
+        for result, op in results:
+            if op.path:
+                self.statements.append(Take(self._fresh_name(result), name, op.path))
+            else:
+                self.names[result] = name
+        self.sizes.learn_from((result, self.names[result]) for result, _ in results)
+        for result, op in results:
+            is_used = self.users[result] or result in self.returned
+            if op.strides and is_used and str(target) not in _PREDICTABLE_OPS:
+                self.sizes.require(op.strides)
+                self.statements.append(Restride(self.names[result], op.strides))

@@ -1,0 +1,145 @@
+"""A host program as Python source."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from meshfuse.graph.ir import Shape
+from meshfuse.graph.symbolic import Expr, hint, product
+from meshfuse.host import runtime
+from meshfuse.host.ir import (
+    Allocate,
+    BindSize,
+    Call,
+    Free,
+    HostProgram,
+    Launch,
+    Number,
+    Op,
+    Pointer,
+    Ref,
+    Restride,
+    Return,
+    Statement,
+    Take,
+)
+
+# torch's own bindings take half the time of a call through the op registry.
+_BINDINGS = {"aten.mm.default": "torch.mm", "aten.addmm.default": "torch.addmm", "aten.bmm.default": "torch.bmm"}
+
+
+@dataclass(frozen=True)
+class Emitted:
+    source: str  # defines run(arguments)
+    names: dict[str, Any]  # its globals, but for the kernels
+
+
+def kernel_variable(program: HostProgram, number: int) -> str:
+    return f"{program.kernels[number].name}_{number}"
+
+
+def emit(program: HostProgram) -> Emitted:
+    return _Emitter(program).emit()
+
+
+def _tuple(sizes: Shape) -> str:
+    return repr(tuple(sizes))
+
+
+class _Emitter:
+    def __init__(self, program: HostProgram) -> None:
+        self.program = program
+        self.names: dict[str, Any] = {**runtime.NAMES, **program.constants}
+        self.ops: dict[Op, str] = {}
+        gpus = (
+            s.type.device.index for s in program.statements if isinstance(s, Allocate) and s.type.device.type == "cuda"
+        )
+        self.gpu = next(gpus, None)
+
+    def emit(self) -> Emitted:
+        body = []
+        if self.gpu is not None and torch.cuda.device_count() > 1:
+            body += [f"if current_device() != {self.gpu}:", f"    return on_device({self.gpu}, run, arguments)"]
+        if self.program.arguments:
+            body += [f"{', '.join(self.program.arguments)}, = arguments", "arguments.clear()"]
+        body += [line for statement in self.program.statements for line in self.lines(statement)]
+        return Emitted("def run(arguments):\n" + "".join(f"    {line}\n" for line in body), self.names)
+
+    def lines(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case BindSize(symbol, source):
+                yield f"{symbol} = {source}"
+            case Allocate(name):
+                yield f"{name} = {self.allocation(statement)}"
+            case Launch(kernel, sizes, arguments):
+                launcher = f"{kernel_variable(self.program, kernel)}[{_tuple(sizes)}]"
+                yield f"{launcher}({', '.join(map(self.value, arguments))})"
+            case Call(name, target, args, kwargs):
+                listed = [*map(self.value, args), *(self.keyword(key, value) for key, value in kwargs.items())]
+                yield f"{name} = {self.function(target)}({', '.join(listed)})"
+            case Take(name, source, path):
+                yield f"{name} = {source}" + "".join(f"[{step}]" for step in path)
+            case Restride(name, strides):
+                yield f"if {name}.stride() != {_tuple(strides)}: {name} = restrided({name}, {_tuple(strides)})"
+            case Free(names):
+                yield f"del {', '.join(names)}"
+            case Return(values):
+                yield f"return {self.value(list(values))}"
+
+    def allocation(self, statement: Allocate) -> str:
+        type = statement.type
+        layout = f"{_tuple(type.shape)}, {_tuple(statement.strides)}"
+        if type.device.type == "cuda" and type.device.index == self.gpu:
+            return f"empty_cuda({layout}, {type.dtype})"
+        if type.device.type != "cpu":
+            return f"torch.empty_strided({layout}, dtype={type.dtype}, device={self.value(type.device)})"
+        elements = product(type.shape)
+        is_small = (
+            hint(elements) * type.dtype.itemsize * (1 if isinstance(elements, int) else 64) < runtime.LARGE_ALLOCATION
+        )
+        return f"{'empty_cpu' if is_small else 'empty_in_huge_pages'}({layout}, {type.dtype})"
+
+    def keyword(self, key: str, value: Any) -> str:
+        return (
+            f"{key}={self.value(value)}"
+            if key.isidentifier() and key != "from"
+            else f"**{{{key!r}: {self.value(value)}}}"
+        )
+
+    def function(self, target: Any) -> str:
+        if not isinstance(target, Op):
+            return self.constant(target)
+        if target not in self.ops:
+            op = functools.reduce(getattr, target.path, torch.ops)
+            label = target.path[1] if target.path[1].isidentifier() else "op"
+            self.ops[target] = _BINDINGS.get(str(target)) or self.constant(op, label)
+        return self.ops[target]
+
+    def constant(self, value: Any, label: str = "constant") -> str:
+        name = f"{label}_{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def value(self, value: Any) -> str:
+        match value:
+            case Ref(name, None) | Number(name, None):
+                return name
+            case Ref(name, (shape, strides, offset)):
+                return f"view({name}, {_tuple(shape)}, {_tuple(strides)}, {offset})"
+            case Number(name, start):
+                return f"view({name}, (), (), {start}).item()"
+            case Pointer(name, start, dtype):
+                return f"{name}.data_ptr()" + (f" + {start * dtype.itemsize}" if start != 0 else "")
+            case list():
+                return f"[{', '.join(map(self.value, value))}]"
+            case tuple():
+                return f"({''.join(self.value(element) + ', ' for element in value)})"
+            case dict():
+                return "{" + ", ".join(f"{self.value(key)}: {self.value(item)}" for key, item in value.items()) + "}"
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return str(value)
+        is_literal = value is None or type(value) in (bool, int, float, str) or isinstance(value, Expr)
+        return repr(value) if is_literal else self.constant(value)

@@ -1,0 +1,157 @@
+"""Changes to a kernel's axes that leave what it computes alone."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meshfuse.graph.symbolic import (
+    Axis,
+    Quotient,
+    Remainder,
+    Size,
+    atoms_of,
+    exact_quotient,
+    hint,
+    linear_parts,
+    substitute,
+)
+from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, footprint
+from meshfuse.kernel.scalars import NonNegative, Reduction, Rewriter, Scalar, axes_of
+
+_MAX_FOLDS = 4
+_SHORTEST_FOLDED_RUN = 8
+
+
+def tidy(kernel: Kernel) -> Kernel:
+    """As few axes, conditions and divisions as will do."""
+    return coalesce(fold_at_seams(split_at_reshapes(kernel)))
+
+
+def in_memory_order(kernel: Kernel) -> Kernel:
+    """Order the axes as the largest access does. A map follows its stores, and a reduction its loads."""
+    if len(kernel.axes) < 2:
+        return kernel
+
+    def importance(access: Access) -> tuple[int, bool, int]:
+        return len(axes_of(access.offset)), isinstance(access, Store) != bool(kernel.reduced), footprint(access)
+
+    leading = [axis for axis in digits_of(max(kernel.accesses, key=importance).offset) if axis in kernel.axes]
+    ranked = iter(leading)
+    axes = tuple(next(ranked) if axis in leading else axis for axis in kernel.axes)
+    return Kernel(axes, tuple(axis for axis in axes if axis in kernel.reduced), kernel.stores)
+
+
+def split_axis(axis: Axis, outer_extent: Size, inner_extent: Size) -> tuple[Axis, Axis]:
+    return Axis(f"{axis.name}o", outer_extent), Axis(f"{axis.name}i", inner_extent)
+
+
+def split_at_reshapes(kernel: Kernel) -> Kernel:
+    """Where an index divides an axis by a factor of its extent, make two axes of it. The division then vanishes."""
+    for atom in (atom for index in kernel.indices for atom in atoms_of(index)):
+        if not isinstance(atom, Quotient | Remainder):
+            continue
+        for monomial, coefficient in linear_parts(atom.left).items():
+            if len(monomial) != 1 or not isinstance(axis := monomial[0], Axis):
+                continue
+            inner = exact_quotient(atom.right, coefficient)
+            outer = inner and exact_quotient(axis.extent, inner)
+            # Philox divides by 4, which is too short an axis for a vector, and which a vector's lanes undo anyway.
+            if inner and outer and hint(inner) > 1 and outer != 1 and not _only_numbers_elements(kernel, atom):
+                high, low = split_axis(axis, outer, inner)
+                return split_at_reshapes(kernel.rewritten(Rewriter({axis: high * inner + low})))
+    return kernel
+
+
+def _only_numbers_elements(kernel: Kernel, atom: Quotient | Remainder) -> bool:
+    return not any(atom in atoms_of(access.offset) for access in kernel.accesses)
+
+
+def coalesce(kernel: Kernel) -> Kernel:
+    """Join neighbouring axes that every index walks as one."""
+    sums = [*kernel.indices, *(part for index in kernel.indices for atom in atoms_of(index) for part in atom.operands)]
+    strides = [linear_parts(index) for index in set(sums)]
+    indices: dict[Axis, Size] = {}
+    for group in (kernel.parallel, kernel.reduced):
+        runs = [[axis] for axis in group[:1]]
+        for outer, inner in itertools.pairwise(group):
+            if all(parts.get((outer,), 0) == parts.get((inner,), 0) * inner.extent for parts in strides):
+                runs[-1].append(inner)
+            else:
+                runs.append([inner])
+        for *outers, innermost in runs:
+            extent = innermost.extent
+            for outer in outers:
+                indices[outer], extent = 0, extent * outer.extent
+            if outers:
+                indices[innermost] = Axis(innermost.name, extent)
+    return kernel.rewritten(Rewriter(indices)) if indices else kernel
+
+
+def fold_at_seams(kernel: Kernel) -> Kernel:
+    """Where a cat joins equal parts of an axis, let one position compute its element of every part.
+
+    No condition remains, and what the parts share is computed once: both halves of RoPE come from one read.
+    """
+    for axis in kernel.axes:
+        seams = _seams(kernel, axis)
+        for count in range(2, _MAX_FOLDS + 1) if seams else ():
+            run = exact_quotient(axis.extent, count)
+            if run is None or any(exact_quotient(seam, run) is None for seam in seams):
+                continue
+            if axis != kernel.axes[-1] or hint(run) >= _SHORTEST_FOLDED_RUN:
+                return _fold(kernel, axis, count, run) if run != 1 or axis not in kernel.reduced else kernel
+    return kernel
+
+
+def _seams(kernel: Kernel, axis: Axis) -> list[Size]:
+    seams = []
+    for scalar in kernel.scalars:
+        if isinstance(scalar, NonNegative) and scalar.axes == {axis}:
+            slope, start = linear_parts(scalar.index).get((axis,)), substitute(scalar.index, {axis: 0})
+            if slope in (1, -1):
+                seams.append(-start if slope == 1 else start + 1)
+    return seams
+
+
+def _fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
+    folded = 0 if run == 1 else Axis(f"{axis.name}f", run)
+    merged: dict[Scalar, Scalar] = {}
+
+    def copies() -> list[Rewriter]:
+        return [Rewriter({axis: folded + run * number}, merged) for number in range(count)]
+
+    for reduction in kernel.reductions:
+        if axis in reduction.over:
+            states = [tuple(map(copy, reduction.operands)) for copy in copies()]
+            state = states[0]
+            for other in states[1:]:
+                state = reduction.combiner.merge(state, other)
+            merged[reduction] = Reduction(reduction.combiner, state, copies()[0].axes(reduction.over))
+    rewriters = copies()
+    stores = dict.fromkeys(store.rewritten(copy) for store in kernel.stores for copy in rewriters)
+    return replace(kernel.rewritten(rewriters[0]), stores=tuple(stores))
+
+
+def align(left: Sequence[Axis], right: Sequence[Axis]) -> dict[Axis, Size] | None:
+    """Substitutions that make two nests of axes walk the same positions in the same order, splitting where needed."""
+    lefts, rights = list(left), list(right)
+    steps: list[tuple[Axis, Size]] = []
+    while lefts and rights:
+        ours, theirs = lefts[-1], rights[-1]
+        if ours.extent == theirs.extent:
+            steps.append((rights.pop(), lefts.pop()))
+            continue
+        for nest, longer, shorter in ((lefts, ours, theirs), (rights, theirs, ours)):
+            if (outer := exact_quotient(longer.extent, shorter.extent)) is not None:
+                high, low = split_axis(longer, outer, shorter.extent)
+                nest[-1:] = high, low
+                steps.append((longer, high * shorter.extent + low))
+                break
+        else:
+            return None
+    if lefts or rights:
+        return None
+    indices: dict[Axis, Size] = {}
+    for axis, index in reversed(steps):
+        indices[axis] = substitute(index, indices)
+    return indices

@@ -1,0 +1,227 @@
+"""A kernel: axes, some of them reduced, and the stores that it makes. It says nothing of loops or threads.
+
+The parallel axes number the *rows*, and the reduced axes run along a row. A store is made once an element, once a
+row or once a column. A reduction runs along the rows, and its result is a per-row value for whatever follows; or
+else it runs down the columns, and only column stores may use it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from meshfuse.graph.symbolic import Axis, Size, Symbol, atoms_of, hint, leaves_of, linear_parts, product, substitute
+from meshfuse.kernel.scalars import (
+    TRUE,
+    Apply,
+    Buffer,
+    Checked,
+    Constant,
+    Load,
+    LookedUp,
+    NonNegative,
+    Part,
+    Position,
+    Reduction,
+    Rewriter,
+    Scalar,
+    axes_of,
+    looked_up_in,
+    walk,
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Scalar
+    axes: frozenset[Axis]  # it is made once for each position along these
+    mask: Scalar = TRUE
+
+    @property
+    def scalars(self) -> list[Scalar]:
+        return [self.value, self.mask, *(leaf.value for leaf in looked_up_in(self.offset))]
+
+    @property
+    def stage(self) -> int:
+        return max(scalar.stage for scalar in self.scalars)
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        offset, axes = rewrite.index(self.offset), rewrite.axes(self.axes)
+        return Store(self.buffer, offset, rewrite(self.value), axes, rewrite(self.mask))
+
+
+Access = Load | Store
+
+
+def scalars_of(stores: Iterable[Store]) -> list[Scalar]:
+    return [scalar for store in stores for scalar in store.scalars]
+
+
+def extent_of(axes: Iterable[Axis]) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def footprint(access: Access) -> int:
+    """About how many bytes it touches."""
+    return hint(extent_of(axes_of(access.offset))) * access.buffer.dtype.itemsize
+
+
+def stride_along(access: Access, axis: Axis) -> Size | None:
+    """None if the offset is not linear in the axis."""
+    parts = linear_parts(access.offset)
+    stride = parts.pop((axis,), 0)
+    return None if any(axis in axes_of(atom) for monomial in parts for atom in monomial) else stride
+
+
+@dataclass(frozen=True)
+class Kernel:
+    axes: tuple[Axis, ...]  # from the outermost in memory to the innermost
+    reduced: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Kernel, (self.axes, self.reduced, self.stores)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.axes, self.reduced, self.stores))
+
+    @cached_property
+    def parallel(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.reduced)
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        return walk(scalars_of(self.stores))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Load)]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *self.stores]
+
+    @cached_property
+    def streams(self) -> list[Access]:
+        """The accesses that make up most of the traffic."""
+        largest = max(hint(extent_of(axes_of(access.offset))) for access in self.accesses)
+        return [access for access in self.accesses if 2 * hint(extent_of(axes_of(access.offset))) > largest]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(access.buffer for access in self.accesses))
+
+    @cached_property
+    def indices(self) -> list[Size]:
+        return [index for scalar in self.scalars for index in scalar.indices] + [store.offset for store in self.stores]
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        extents = [
+            atom.extent for index in self.indices for atom in atoms_of(index) if isinstance(atom, Axis | LookedUp)
+        ]
+        sizes = [*(axis.extent for axis in self.axes), *self.indices, *extents]
+        return list(dict.fromkeys(atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Symbol)))
+
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Reduction)]
+
+    @cached_property
+    def row_reductions(self) -> list[Reduction]:
+        return [reduction for reduction in self.reductions if reduction.over == frozenset(self.reduced)]
+
+    @cached_property
+    def column_reductions(self) -> list[Reduction]:
+        return [reduction for reduction in self.reductions if reduction.over != frozenset(self.reduced)]
+
+    @cached_property
+    def element_stores(self) -> list[Store]:
+        return [store for store in self.stores if len(store.axes) == len(self.axes)]
+
+    @cached_property
+    def row_stores(self) -> list[Store]:
+        return [store for store in self.stores if self.reduced and store.axes == frozenset(self.parallel)]
+
+    @cached_property
+    def column_stores(self) -> list[Store]:
+        return [store for store in self.stores if self.parallel and store.axes == frozenset(self.reduced)]
+
+    @property
+    def reduces_innermost(self) -> bool:
+        return bool(self.reduced) and self.axes[-1] in self.reduced
+
+    def with_stores(self, stores: Sequence[Store]) -> Kernel:
+        """The kernel that makes these stores, over the axes that they need."""
+        kernel = replace(self, stores=tuple(stores))
+        overs = [reduction.over for reduction in kernel.reductions]
+        used = frozenset().union(*overs, *(store.axes for store in stores))
+        reduced = frozenset(self.reduced) if frozenset(self.reduced) in overs else next(iter(overs), frozenset())
+        axes = tuple(axis for axis in self.axes if axis in used)
+        if (axes, reduced) == (self.axes, frozenset(self.reduced)):
+            return kernel
+        return Kernel(axes, tuple(axis for axis in axes if axis in reduced), kernel.stores)
+
+    def rewritten(self, rewrite: Rewriter) -> Kernel:
+        def expanded(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+            return tuple(digit for axis in axes for digit in digits_of(rewrite.indices.get(axis, axis)))
+
+        stores = tuple(store.rewritten(rewrite) for store in self.stores)
+        return Kernel(expanded(self.axes), expanded(self.reduced), stores)
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def digits_of(index: Size) -> list[Axis]:
+    """The axes in an index, from the one that moves it most to the one that moves it least."""
+    axes = sorted((leaf for leaf in leaves_of(index) if isinstance(leaf, Axis)), key=lambda axis: axis.key)
+    if len(axes) < 2:
+        return axes
+    origin = hint(index)
+    return sorted(axes, key=lambda axis: -abs(hint(substitute(index, {axis: 1})) - origin))
+
+
+def _lines(kernel: Kernel) -> Iterator[str]:
+    yield "for " + ", ".join(f"{axis} < {axis.extent}" for axis in kernel.axes) + ":"
+    names: dict[Scalar, str] = {}
+
+    def spell_index(index: Size) -> str:
+        return str(substitute(index, {leaf: Symbol(names[leaf.value]) for leaf in looked_up_in(index)}))
+
+    def masked(text: str, mask: Scalar) -> str:
+        return text if mask is TRUE else f"{text} if {names[mask]}"
+
+    for scalar in kernel.scalars:
+        operands = ", ".join(names[child] for child in scalar.children)
+        match scalar:
+            case Constant(value):
+                names[scalar] = repr(value)
+                continue
+            case Part(reduction, number):
+                names[scalar] = names[reduction] + (f"[{number}]" if len(reduction.dtypes) > 1 else "")
+                continue
+            case Position(index):
+                text = spell_index(index)
+            case NonNegative(index):
+                text = f"{spell_index(index)} >= 0"
+            case Load(buffer, offset, mask):
+                text = masked(f"{buffer}[{spell_index(offset)}]", mask)
+            case Apply(primitive, _, dtype):
+                name = str(dtype).removeprefix("torch.") if primitive.name == "cast" else primitive.name
+                text = f"{name}({operands})"
+            case Reduction(combiner, _, over):
+                text = f"{combiner}({operands}) over " + ", ".join(str(a) for a in kernel.axes if a in over)
+            case Checked(value, valid):
+                text = f"checked({names[value]}, {names[valid]})"
+        names[scalar] = f"v{sum(name.startswith('v') for name in set(names.values()))}"
+        yield f"    {names[scalar]} = {text}"
+    for store in kernel.stores:
+        yield "    " + masked(f"{store.buffer}[{spell_index(store.offset)}] = {names[store.value]}", store.mask)

@@ -1,0 +1,337 @@
+"""The loop IR: statements on values that are single numbers or short vectors. Schedules build it; targets print it.
+
+The builder numbers values, and puts each in the outermost block that has its operands. So a schedule asks for what
+it needs where it needs it, and whatever does not depend on a loop is computed before the loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
+from meshfuse.graph.primitives import Primitive
+from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.scalars import Buffer
+
+# Indices never overflow, and saying so lets a compiler fold them into addresses.
+index_add = Primitive("index_add", None, "{0} + {1}", "add nsw {T} {0}, {1}")
+index_mul = Primitive("index_mul", None, "{0} * {1}", "mul nsw {T} {0}, {1}")
+
+_ON_INTEGER_CONSTANTS: dict[Primitive, Callable[..., Any]] = {
+    P.add: operator.add,
+    P.sub: operator.sub,
+    P.mul: operator.mul,
+    P.eq: operator.eq,
+    P.lt: operator.lt,
+    P.le: operator.le,
+    P.cast: operator.pos,
+    P.bitcast: operator.pos,
+    index_add: operator.add,
+    index_mul: operator.mul,
+}
+_NEUTRAL_INTEGERS = {P.add: 0, P.sub: 0, P.mul: 1, P.div: 1, index_add: 0, index_mul: 1}
+
+
+@dataclass(eq=False, repr=False)
+class Value(Arithmetic):
+    code: Code
+    name: str
+    dtype: torch.dtype
+    lanes: int = 1  # a value with one lane stands for itself in every lane of a wider operand
+    depth: int = 0  # of the block that defines it
+    constant: Number | None = None
+
+    def apply(self, primitive: Primitive, *operands: Any, dtype: torch.dtype | None = None) -> Value:
+        values = [
+            operand if isinstance(operand, Value) else self.code.constant(operand, self.dtype) for operand in operands
+        ]
+        return self.code.apply(primitive, values, result_dtype(primitive, self.dtype, dtype))
+
+    def filled(self, number: Number) -> Value:
+        return self.code.spread(self.code.constant(number, self.dtype), self.lanes)
+
+
+@dataclass(frozen=True)
+class Array:
+    """Vectors that belong to one thread, or to a block of CUDA threads if they have a place in its shared memory."""
+
+    name: str
+    dtype: torch.dtype
+    lanes: int
+    length: Size
+    shared_at: Value | None = None
+
+
+@dataclass(frozen=True)
+class Compute:
+    result: Value
+    primitive: Primitive
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Lane i of the result is lane `first + i` of the source, or its only lane. With no source it is i."""
+
+    result: Value
+    source: Value | None
+    first: int = 0
+
+
+@dataclass(frozen=True)
+class Native:
+    """A line of the target's own language, with {0}, {1}, ... for the operands."""
+
+    result: Value | None
+    template: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Elements of a buffer: consecutive ones if `offset` is a single number, or else one for each of its lanes."""
+
+    buffer: Buffer
+    offset: Value
+    mask: Value | None
+    is_aligned: bool  # to the size of the whole vector
+
+
+@dataclass(frozen=True)
+class Read:
+    result: Value
+    place: Place
+
+
+@dataclass(frozen=True)
+class Write:
+    place: Place
+    value: Value
+
+
+@dataclass(frozen=True)
+class Get:
+    result: Value
+    array: Array
+    index: Value
+
+
+@dataclass(frozen=True)
+class Set:
+    array: Array
+    index: Value
+    value: Value
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Lane j of vector i changes places with lane i of vector j."""
+
+    array: Array
+
+
+@dataclass(frozen=True)
+class Fail:
+    """The kernel fails if any lane of `condition` holds."""
+
+    condition: Value
+    message: str
+
+
+@dataclass(frozen=True)
+class Loop:
+    counter: Value
+    start: Value
+    stop: Value
+    step: Value
+    body: list[Statement]
+    unrolled: bool
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Value
+    body: list[Statement]
+
+
+Statement = Compute | Pick | Native | Read | Write | Get | Set | Transpose | Fail | Loop | If
+
+
+@dataclass
+class _Block:
+    is_conditional: bool = False
+    statements: list[Statement] = field(default_factory=list)
+    known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+
+
+class Code:
+    """Builds the body of one function. A target's subclass says which primitives it spells in other terms."""
+
+    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
+        self.index_dtype, self.misaligned = index_dtype, misaligned
+        self.arrays: list[Array] = []
+        self._blocks = [_Block()]
+        self._numbers = itertools.count()
+
+    @property
+    def body(self) -> list[Statement]:
+        return self._blocks[0].statements
+
+    def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
+        raise NotImplementedError
+
+    def argument(self, name: str, dtype: torch.dtype) -> Value:
+        """A size or a number that the launch passes in."""
+        return self._blocks[0].known.setdefault(("argument", name), Value(self, name, dtype))
+
+    def constant(self, number: Number, dtype: torch.dtype | None = None) -> Value:
+        dtype = dtype or self.index_dtype
+        number = representable(number, dtype)
+        return self._blocks[0].known.setdefault(
+            (repr(number), dtype), Value(self, repr(number), dtype, constant=number)
+        )
+
+    def apply(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
+        return (
+            self._folded(primitive, operands, dtype)
+            or self.expand(primitive, operands, dtype)
+            or self.compute(primitive, operands, dtype)
+        )
+
+    def compute(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
+        lanes = max(operand.lanes for operand in operands)
+        return self._define(Compute, (primitive, tuple(operands)), operands, dtype, lanes)
+
+    def _folded(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
+        constants = [operand.constant for operand in operands]
+        if primitive is P.where and constants[0] is not None:
+            return operands[1] if constants[0] else operands[2]
+        if operands[0].dtype.is_floating_point:
+            return None
+        if (
+            None not in constants
+            and primitive in _ON_INTEGER_CONSTANTS
+            and not (primitive is P.bitcast and dtype.is_floating_point)
+        ):
+            return (
+                self.constant(_ON_INTEGER_CONSTANTS[primitive](*constants), dtype)
+                if dtype.itemsize > 1 or dtype == torch.bool
+                else None
+            )
+        if primitive in _NEUTRAL_INTEGERS and constants[1] == _NEUTRAL_INTEGERS[primitive]:
+            return operands[0]
+        return None
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        return value if value.lanes == lanes else self._define(Pick, (value,), [value], value.dtype, lanes)
+
+    def lanes_of(self, value: Value, first: int, count: int) -> Value:
+        return value if value.lanes == count else self._define(Pick, (value, first), [value], value.dtype, count)
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return self._define(Pick, (None,), [], self.index_dtype, lanes)
+
+    def native(self, template: str, operands: Sequence[Value], dtype: torch.dtype, lanes: int = 1) -> Value:
+        """A pure function of its operands."""
+        return self._define(Native, (template, tuple(operands)), operands, dtype, lanes)
+
+    def effect(self, template: str, *operands: Value, dtype: torch.dtype | None = None) -> Any:
+        """A native statement that must stay where it is."""
+        result = self._fresh(dtype, 1, len(self._blocks) - 1) if dtype else None
+        self.emit(Native(result, template, operands))
+        return result
+
+    def read(self, place: Place, lanes: int) -> Value:
+        # A condition around the read may be all that keeps it in bounds.
+        guarded = max((depth for depth, block in enumerate(self._blocks) if block.is_conditional), default=0)
+        operands = [place.offset] if place.mask is None else [place.offset, place.mask]
+        return self._define(Read, (place,), operands, place.buffer.dtype, lanes, guarded)
+
+    def array(self, dtype: torch.dtype, lanes: int, length: Size = 1, shared_at: Value | None = None) -> Array:
+        self.arrays.append(Array(f"array{len(self.arrays)}", dtype, lanes, length, shared_at))
+        return self.arrays[-1]
+
+    def get(self, array: Array, index: Value | None = None) -> Value:
+        result = self._fresh(array.dtype, array.lanes, len(self._blocks) - 1)
+        self.emit(Get(result, array, index or self.constant(0)))
+        return result
+
+    def set(self, array: Array, value: Value, index: Value | None = None) -> None:
+        self.emit(Set(array, index or self.constant(0), self.spread(value, array.lanes)))
+
+    def emit(self, statement: Statement) -> None:
+        self._blocks[-1].statements.append(statement)
+
+    @contextmanager
+    def loop(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, unrolled: bool = False
+    ) -> Iterator[Value]:
+        first, last, stride = (
+            bound if isinstance(bound, Value) else self.constant(bound) for bound in (start, stop, step)
+        )
+        if first.constant is not None and (last - first).constant == stride.constant is not None:
+            yield first
+            return
+        counter = self._fresh(self.index_dtype, 1, len(self._blocks))
+        self._blocks.append(_Block())
+        yield counter
+        body = self._blocks.pop().statements
+        self.emit(Loop(counter, first, last, stride, body, unrolled))
+
+    @contextmanager
+    def when(self, condition: Value | None) -> Iterator[None]:
+        if condition is None or condition.constant:
+            yield
+            return
+        self._blocks.append(_Block(is_conditional=True))
+        yield
+        body = self._blocks.pop().statements
+        if condition.constant is None and body:
+            self.emit(If(condition, body))
+
+    def _fresh(self, dtype: torch.dtype, lanes: int, depth: int) -> Value:
+        return Value(self, f"v{next(self._numbers)}", dtype, lanes, depth)
+
+    def _define(
+        self,
+        kind: Any,
+        fields: tuple[Any, ...],
+        operands: Sequence[Value],
+        dtype: torch.dtype,
+        lanes: int,
+        depth: int = 0,
+    ) -> Value:
+        depth = max([depth, *(operand.depth for operand in operands)])
+        block, key = self._blocks[depth], (kind, fields, dtype, lanes)
+        if key not in block.known:
+            block.known[key] = self._fresh(dtype, lanes, depth)
+            block.statements.append(kind(block.known[key], *fields))
+        return block.known[key]
+
+
+def all_of(conditions: Sequence[Value | None]) -> Value | None:
+    """None stands for true."""
+    result = None
+    for condition in conditions:
+        if condition is not None and condition.constant is not True:
+            result = condition if result is None else result & condition
+    return result
+
+
+def operands_of(statement: Statement) -> list[Value]:
+    """The values that a statement uses itself, leaving out those of its body."""
+    values: list[Any] = []
+    for name, part in vars(statement).items():
+        if name not in ("result", "counter"):
+            values += (
+                [part.offset, part.mask] if isinstance(part, Place) else part if isinstance(part, tuple) else [part]
+            )
+    return [value for value in values if isinstance(value, Value)]

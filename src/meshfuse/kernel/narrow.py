@@ -1,0 +1,94 @@
+"""Floats narrower than float32, in terms of float32 and integers."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import compute_dtype
+from meshfuse.graph.primitives import Primitive
+from meshfuse.kernel.loops import Code, Value
+
+_INFINITY_BITS = 0x7F800000
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    return compute_dtype(dtype) != dtype
+
+
+def through_float32(code: Code, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
+    """Any primitive on narrow floats, by way of the two casts to and from float32."""
+    source = operands[-1].dtype
+    if primitive in (P.where, P.bitcast) or not (is_narrow(source) or is_narrow(dtype)):
+        return None
+    if primitive is not P.cast:
+        return code.apply(primitive, [operand.to(torch.float32) for operand in operands], compute_dtype(dtype)).to(
+            dtype
+        )
+    if operands[0].constant is not None and dtype == torch.float32:
+        return code.constant(operands[0].constant, dtype)
+    if torch.float32 not in (source, dtype):
+        return operands[0].to(torch.float32).to(dtype)
+    return widen(operands[0]) if dtype == torch.float32 else narrow(operands[0], dtype)
+
+
+def _storage(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint16 if dtype.itemsize == 2 else torch.uint8
+
+
+def _format(dtype: torch.dtype) -> tuple[int, int, int]:
+    """Its width, the width of its mantissa, and its exponent's bias."""
+    info = torch.finfo(dtype)
+    return info.bits, round(-math.log2(info.eps)), 1 - round(math.log2(info.smallest_normal))
+
+
+def bits_of(number: float, dtype: torch.dtype) -> int:
+    """The encoding of a number that `dtype` holds exactly."""
+    width, mantissa, bias = _format(dtype)
+    sign = (math.copysign(1, number) < 0) << (width - 1)
+    if math.isnan(number) or (math.isinf(number) and dtype == torch.float8_e4m3fn):
+        return (1 << (width - 1)) - 1
+    if math.isinf(number):
+        return sign | ((2 * bias + 1) << mantissa)
+    exponent = max(math.frexp(number)[1] - 1, 1 - bias) if number else 1 - bias
+    return sign | (((exponent + bias - 1) << mantissa) + int(abs(number) * 2.0 ** (mantissa - exponent)))
+
+
+def widen(value: Value) -> Value:
+    width, mantissa, bias = _format(value.dtype)
+    bits = value.bits_as(_storage(value.dtype)).to(torch.uint32)
+    if value.dtype == torch.bfloat16:
+        return (bits << 16).bits_as(torch.float32)
+    magnitude = bits & ((1 << (width - 1)) - 1)
+    shifted = magnitude << (23 - mantissa)
+    finite = (shifted.bits_as(torch.float32) * 2.0 ** (127 - bias)).bits_as(torch.uint32)
+    is_special = magnitude > bits_of(torch.finfo(value.dtype).max, value.dtype)
+    return (finite.unless(is_special, shifted | _INFINITY_BITS) | ((bits >> (width - 1)) << 31)).bits_as(torch.float32)
+
+
+def narrow(value: Value, dtype: torch.dtype) -> Value:
+    """Rounds to the nearest, and ties to even."""
+    width, mantissa, bias = _format(dtype)
+    dropped, bits = 23 - mantissa, value.bits_as(torch.uint32)
+
+    def rounded(bits: Value) -> Value:
+        return bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)
+
+    if dtype == torch.bfloat16:
+        return (rounded(bits).unless(value.is_nan(), 0x7FC00000) >> 16).to(torch.uint16).bits_as(dtype)
+    normal = (rounded(abs(value).bits_as(torch.uint32)) - ((127 - bias) << 23)) >> dropped
+    # Adding a power of two whose spacing is that of the subnormals lets the hardware round them.
+    spacing_exponent = 1 - bias + dropped
+    subnormal = (abs(value) + 2.0**spacing_exponent).bits_as(torch.uint32) - ((127 + spacing_exponent) << 23)
+    magnitude = normal.unless(abs(value) < torch.finfo(dtype).smallest_normal, subnormal)
+    magnitude = magnitude.map(P.minimum, _overflow_bits(dtype)).unless(value.is_nan(), bits_of(math.nan, dtype))
+    return (magnitude | ((bits >> 31) << (width - 1))).to(_storage(dtype)).bits_as(dtype)
+
+
+@functools.cache
+def _overflow_bits(dtype: torch.dtype) -> int:
+    """Releases of torch differ: float8_e4m3fn overflows to NaN in some, and saturates in others."""
+    with torch._C._DisableTorchDispatch():
+        return bits_of(torch.tensor(math.inf, device="cpu").to(dtype).float().item(), dtype)

@@ -1,0 +1,261 @@
+"""The value of one element, as an expression in a kernel's axes.
+
+Scalars are interned: building an equal one returns the same object, so common subexpressions are shared and
+comparison is by identity.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
+from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.primitives import Primitive
+from meshfuse.graph.symbolic import Atom, Axis, Bounds, Expr, Size, is_nonnegative, leaves_of, recombine, substitute
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: torch.dtype
+    by_value: bool = False  # a single number on the host, passed instead of a pointer
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, repr(fields[0]), fields[1]) if cls is Constant else (cls, *fields)
+        scalar = _interned.get(key)
+        if scalar is None:
+            scalar = super().__call__(*fields)
+            scalar.summarize(fields)
+            scalar = _interned.setdefault(key, scalar)
+        return scalar
+
+
+class Scalar(Arithmetic, metaclass=_Interning):
+    def summarize(self, fields: tuple[Any, ...]) -> None:
+        self.fields, self.serial = fields, next(_serials)
+        flat = [item for field in fields for item in (field if isinstance(field, tuple) else (field,))]
+        self.indices: list[Expr] = [item for item in flat if isinstance(item, Expr)]
+        leaves = [leaf for index in self.indices for leaf in sorted(index.leaves, key=lambda leaf: leaf.key)]
+        self.children: list[Scalar] = [item for item in flat if isinstance(item, Scalar)]
+        self.children += [leaf.value for leaf in leaves if isinstance(leaf, LookedUp)]
+        #: The axes that it varies along.
+        self.axes: frozenset[Axis] = frozenset(leaf for leaf in leaves if isinstance(leaf, Axis))
+        self.axes = self.axes.union(*(child.axes for child in self.children))
+        #: How many reductions, one after another, it has to wait for.
+        self.stage: int = max((child.stage for child in self.children), default=0)
+        self.depth: int = 1 + max((child.depth for child in self.children), default=0)
+
+    def apply(self, primitive: Primitive, *operands: Any, dtype: torch.dtype | None = None) -> Any:
+        scalars = tuple(operand if isinstance(operand, Scalar) else self.filled(operand) for operand in operands)
+        return apply(primitive, scalars, result_dtype(primitive, self.dtype, dtype))
+
+    def filled(self, number: Number) -> Any:
+        return Constant(representable(number, self.dtype), self.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Scalar):
+    value: Number
+    dtype: torch.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Position(Scalar):
+    """An index, as an int64."""
+
+    index: Size
+    dtype = torch.int64
+
+
+@dataclass(eq=False, repr=False)
+class NonNegative(Scalar):
+    index: Size
+    dtype = torch.bool
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Scalar):
+    primitive: Primitive
+    operands: tuple[Scalar, ...]
+    dtype: torch.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Load(Scalar):
+    buffer: Buffer
+    offset: Size
+    mask: Scalar  # where false, memory is not touched
+
+    def __post_init__(self) -> None:
+        self.dtype = self.buffer.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Checked(Scalar):
+    """`value` where it is `valid`. Elsewhere `instead`, and the kernel fails unless `mask` is false."""
+
+    value: Scalar
+    valid: Scalar
+    instead: Scalar
+    mask: Scalar
+    message: str
+
+    def __post_init__(self) -> None:
+        self.dtype = self.value.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Reduction(Scalar):
+    """The combined state of `operands` over the axes `over`. Only a `Part` uses it."""
+
+    combiner: Combiner
+    operands: tuple[Scalar, ...]
+    over: frozenset[Axis]
+
+    def summarize(self, fields: tuple[Any, ...]) -> None:
+        super().summarize(fields)
+        self.axes -= self.over
+        self.stage += 1
+        self.dtypes = self.combiner.state_dtypes(tuple(operand.dtype for operand in self.operands))
+
+
+@dataclass(eq=False, repr=False)
+class Part(Scalar):
+    reduction: Reduction
+    number: int
+
+    def __post_init__(self) -> None:
+        self.dtype = self.reduction.dtypes[self.number]
+
+
+class LookedUp(Atom):
+    """An index that is data, and has been checked to lie in range(extent)."""
+
+    def __init__(self, value: Scalar, extent: Size) -> None:
+        self.value, self.extent = value, extent
+        self.key = f"@{value.serial:012}"
+
+    @cached_property
+    def range(self) -> Bounds:
+        return 0, self.extent - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LookedUp, (self.value, self.extent)
+
+    def __repr__(self) -> str:
+        return "looked_up"
+
+
+TRUE: Scalar = Constant(True, torch.bool)
+FALSE: Scalar = Constant(False, torch.bool)
+BAD_INDEX = "index out of range in self"
+
+
+def apply(primitive: Primitive, operands: tuple[Scalar, ...], dtype: torch.dtype) -> Scalar:
+    if primitive is P.copy:
+        return operands[0]
+    if primitive is P.where and operands[0] in (TRUE, FALSE):
+        return operands[1] if operands[0] is TRUE else operands[2]
+    if primitive is P.bit_and and (TRUE in operands or FALSE in operands):
+        return FALSE if FALSE in operands else operands[operands[0] is TRUE]
+    return Apply(primitive, operands, dtype)
+
+
+def non_negative(index: Size) -> Scalar:
+    if is_nonnegative(index):
+        return TRUE
+    return FALSE if is_nonnegative(-1 - index) else NonNegative(index)
+
+
+def load(buffer: Buffer, offset: Size, mask: Scalar = TRUE) -> Scalar:
+    return Constant(representable(0, buffer.dtype), buffer.dtype) if mask is FALSE else Load(buffer, offset, mask)
+
+
+def looked_up_in(index: Size) -> list[LookedUp]:
+    return sorted((leaf for leaf in leaves_of(index) if isinstance(leaf, LookedUp)), key=lambda leaf: leaf.key)
+
+
+def axes_of(index: Size) -> frozenset[Axis]:
+    direct = frozenset(leaf for leaf in leaves_of(index) if isinstance(leaf, Axis))
+    return direct.union(*(leaf.value.axes for leaf in looked_up_in(index)))
+
+
+def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] | None = None) -> list[Scalar]:
+    """Everything that `roots` are made of, each after its children. It does not look inside what `stop` accepts."""
+    order: dict[Scalar, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        scalar, is_ready = pending.pop()
+        if is_ready or (stop and stop(scalar)):
+            order[scalar] = None
+        elif scalar not in order:
+            pending.append((scalar, True))
+            pending.extend((child, False) for child in reversed(scalar.children))
+    return list(order)
+
+
+class Rewriter:
+    """Rebuilds scalars with axes or symbols substituted, and with what `replace` returns for each rebuilt one."""
+
+    def __init__(
+        self,
+        indices: Mapping[Any, Size] | None = None,
+        known: Mapping[Scalar, Scalar] | None = None,
+        replace: Callable[[Scalar], Scalar] | None = None,
+    ) -> None:
+        self.indices, self.rebuilt, self.replace = dict(indices or {}), dict(known or {}), replace
+
+    def __call__(self, root: Scalar) -> Scalar:
+        for scalar in walk([root], self.rebuilt.__contains__):
+            if scalar not in self.rebuilt:
+                rebuilt = self._rebuild(scalar)
+                self.rebuilt[scalar] = self.replace(rebuilt) if self.replace else rebuilt
+        return self.rebuilt[root]
+
+    def index(self, index: Size) -> Size:
+        for leaf in looked_up_in(index):
+            if leaf not in self.indices:
+                self.indices[leaf] = LookedUp(self(leaf.value), substitute(leaf.extent, self.indices))
+        substituted = substitute(index, self.indices)
+        return index if substituted is index else recombine(substituted)
+
+    def axes(self, axes: Collection[Axis]) -> frozenset[Axis]:
+        return frozenset().union(*(axes_of(self.indices.get(axis, axis)) for axis in axes))
+
+    def _rebuild(self, scalar: Scalar) -> Scalar:
+        new = self.rebuilt
+        match scalar:
+            case Apply(primitive, operands, dtype):
+                return apply(primitive, tuple(new[operand] for operand in operands), dtype)
+            case Load(buffer, offset, mask):
+                return load(buffer, self.index(offset), new[mask])
+            case Position(index):
+                return Position(self.index(index))
+            case NonNegative(index):
+                return non_negative(self.index(index))
+            case Checked(value, valid, instead, mask, message):
+                return Checked(new[value], new[valid], instead, new[mask], message)
+            case Reduction(combiner, operands, over):
+                return Reduction(combiner, tuple(new[operand] for operand in operands), self.axes(over))
+            case Part(reduction, number):
+                return Part(new[reduction], number)  # type: ignore[arg-type]
+        return scalar

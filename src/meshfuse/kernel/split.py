@@ -1,0 +1,110 @@
+"""Turns one kernel into several launches, where no single team of threads should own a whole row or column.
+
+A *piece* is one team's share of a reduction. Pieces leave their states in scratch memory, and a second launch merges
+them in a fixed order, so there are no atomics and results repeat.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshfuse.graph.symbolic import Axis, Size, flatten
+from meshfuse.kernel.axes import coalesce
+from meshfuse.kernel.ir import Kernel, Store, extent_of, scalars_of
+from meshfuse.kernel.scalars import Buffer, Part, Reduction, Rewriter, Scalar, load, walk
+
+Scratch = tuple[tuple[Buffer, Size], ...]  # each buffer with its number of elements
+
+
+@dataclass(frozen=True)
+class Split:
+    partial: Kernel  # its stores of states are indexed by `piece_axis`, which its schedule binds
+    finish: Kernel
+    rest: Kernel | None
+    scratch: Scratch
+
+
+def piece_axis(pieces: Size) -> Axis:
+    return Axis("piece", pieces)
+
+
+def _flat(axes: Sequence[Axis]) -> Size:
+    return flatten(axes, (axis.extent for axis in axes))
+
+
+def _defer(
+    reductions: Sequence[Reduction], results: Sequence[Axis], kept: Sequence[Axis], pieces: Size, prefix: str
+) -> tuple[list[Store], Rewriter, Scratch]:
+    """Stores of each piece's states, and a rewriter that makes the reductions merge those states."""
+    axes = (*results, *kept)
+    offset = _flat((piece_axis(pieces), *axes))
+    stores: list[Store] = []
+    merging: dict[Scalar, Scalar] = {}
+    for reduction in reductions:
+        partial = Reduction(reduction.combiner, reduction.operands, reduction.over - frozenset(kept))
+        buffers = [Buffer(f"{prefix}state{len(stores) + n}", dtype) for n, dtype in enumerate(reduction.dtypes)]
+        stores += [Store(buffer, offset, Part(partial, n), frozenset(axes)) for n, buffer in enumerate(buffers)]
+        states = tuple(load(buffer, offset) for buffer in buffers)
+        merging[reduction] = Reduction(reduction.combiner.of_states, states, frozenset((piece_axis(pieces), *kept)))
+    return stores, Rewriter(known=merging), tuple((store.buffer, pieces * extent_of(axes)) for store in stores)
+
+
+def _per_row_inputs(kernel: Kernel, stores: Sequence[Store], stage: int, prefix: str) -> list[Store]:
+    """Stores of the per-row values, from reductions up to `stage`, that `stores` need."""
+
+    def is_wanted(scalar: Scalar) -> bool:
+        is_per_row = scalar.axes <= frozenset(kernel.parallel) and not isinstance(scalar, Reduction)
+        return (
+            is_per_row
+            and 0 < scalar.stage <= stage
+            and not any(
+                part in kernel.column_reductions for part in (walk([scalar]) if kernel.column_reductions else ())
+            )
+        )
+
+    values = filter(is_wanted, walk(scalars_of(stores), is_wanted))
+    offset, axes = _flat(kernel.parallel), frozenset(kernel.parallel)
+    return [Store(Buffer(f"{prefix}row{n}", value.dtype), offset, value, axes) for n, value in enumerate(values)]
+
+
+def _reading(kernel: Kernel, stores: Sequence[Store], saved: Sequence[Store]) -> Kernel:
+    rewrite = Rewriter(known={store.value: load(store.buffer, store.offset) for store in saved})
+    return kernel.with_stores([store.rewritten(rewrite) for store in stores])
+
+
+@functools.lru_cache(maxsize=256)
+def split_rows(kernel: Kernel, pieces: Size, kept: tuple[Axis, ...], prefix: str) -> Split:
+    """Split the first stage of reductions. Pieces leave the reduced axes in `kept` to the second launch."""
+    first = [reduction for reduction in kernel.reductions if reduction.stage == 1]
+    states, merge, scratch = _defer(first, kernel.parallel, kept, pieces, prefix)
+    finished = kernel.row_stores if len(first) == len(kernel.reductions) else []
+    later = [store for store in kernel.stores if store not in finished]
+    early = later if all(store.stage == 0 and store in kernel.element_stores for store in later) else []
+    later = [store for store in later if store not in early]
+    saved = _per_row_inputs(kernel, later, 1, prefix)
+    piece = piece_axis(pieces)
+    partial = Kernel(kernel.axes, tuple(axis for axis in kernel.reduced if axis not in kept), (*early, *states))
+    finish_stores = tuple(store.rewritten(merge) for store in (*finished, *saved))
+    finish = Kernel((piece, *kernel.parallel, *kept), (piece, *kept), finish_stores)
+    scratch += tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
+    return Split(coalesce(partial), finish, coalesce(_reading(kernel, later, saved)) if later else None, scratch)
+
+
+@functools.lru_cache(maxsize=256)
+def carry_columns(kernel: Kernel, pieces: Size, prefix: str) -> Split:
+    """Each piece walks some of the rows and carries its share of the column reductions along."""
+    states, merge, scratch = _defer(kernel.column_reductions, kernel.reduced, (), pieces, prefix)
+    piece = piece_axis(pieces)
+    partial = Kernel(kernel.axes, kernel.reduced, (*kernel.element_stores, *kernel.row_stores, *states))
+    finish = Kernel((piece, *kernel.reduced), (piece,), tuple(store.rewritten(merge) for store in kernel.column_stores))
+    return Split(partial, finish, None, scratch)
+
+
+@functools.lru_cache(maxsize=256)
+def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch]:
+    """One kernel for the rows and one for the columns, for rows too long to carry columns along."""
+    last_stage = max(reduction.stage for reduction in kernel.row_reductions)
+    saved = _per_row_inputs(kernel, kernel.column_stores, last_stage, prefix)
+    rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
+    scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
+    return [coalesce(rows), coalesce(_reading(kernel, kernel.column_stores, saved))], scratch

@@ -1,0 +1,70 @@
+"""Maps whose tensors disagree about which axis is innermost.
+
+A square tile, as wide as a vector, is read along the axis that suits each tensor and transposed in registers.
+"""
+
+from collections.abc import Callable
+
+from meshfuse.graph.symbolic import Axis, Size, hint
+from meshfuse.kernel.ir import Kernel, digits_of, extent_of, stride_along
+from meshfuse.kernel.loops import Transpose, Value
+from meshfuse.kernel.points import Point, lane_axis, positions_at
+from meshfuse.kernel.scalars import TRUE, Load
+
+_SHORTEST_SIDE = 4
+
+
+def crosswise_axes(kernel: Kernel) -> tuple[Axis, ...]:
+    """The axes along which a large load is contiguous, if the innermost axis is not among them."""
+    if len(kernel.axes) < 2 or hint(kernel.axes[-1].extent) < _SHORTEST_SIDE:
+        return ()
+    for load in kernel.streams:
+        if isinstance(load, Load) and load.mask is TRUE and stride_along(load, kernel.axes[-1]) not in (0, 1, -1, None):
+            run: list[Axis] = []
+            for axis in reversed(digits_of(load.offset)):
+                if axis == kernel.axes[-1] or stride_along(load, axis) != extent_of(run):
+                    break
+                run.insert(0, axis)
+            if hint(extent_of(run)) >= _SHORTEST_SIDE:
+                return tuple(run)
+    return ()
+
+
+def _is_crosswise(load: Load, kernel: Kernel, across: tuple[Axis, ...]) -> bool:
+    is_contiguous = all(stride_along(load, axis) == extent_of(across[n + 1 :]) for n, axis in enumerate(across))
+    return is_contiguous and load.mask is TRUE and kernel.axes[-1] in load.axes
+
+
+def emit_tile(
+    kernel: Kernel, outer: Point, across: tuple[Axis, ...], lanes: int, tile: tuple[Value, Value], unrolled: bool
+) -> None:
+    """`tile` counts whole tiles, along `across` and along the innermost axis. Tiles may overhang the tensor."""
+    code, along = outer.code, kernel.axes[-1:]
+    line = Axis("line", lanes)
+
+    def side(axes: tuple[Axis, ...], name: str, number: Value) -> Callable[[Point, Value | None], Point]:
+        extent = extent_of(axes)
+        counter = Axis(name, (extent + lanes - 1) // lanes)
+
+        def enter(point: Point, at_line: Value | None) -> Point:
+            """One line of the tile, or with None all of its lines as lanes."""
+            within: Size = lane_axis(lanes) if at_line is None else line
+            counters = {counter: number} if at_line is None else {counter: number, line: at_line}
+            flat, width = counter * lanes + within, lanes if at_line is None else 1
+            inside = None if extent % lanes == 0 else point.at({}, counters, width).index(flat) < point.index(extent)
+            return point.at(positions_at(flat, axes), counters, width, inside)
+
+        return enter
+
+    enter_across, enter_along = side(across, "across", tile[0]), side(along, "along", tile[1])
+    tiles = {load: code.array(load.dtype, lanes, lanes) for load in kernel.loads if _is_crosswise(load, kernel, across)}
+    with code.loop(0, lanes, unrolled=unrolled) as number:
+        point = enter_across(enter_along(outer, number), None)
+        for load, array in tiles.items():
+            code.set(array, point.value(load), number)
+    for array in tiles.values():
+        code.emit(Transpose(array))
+    with code.loop(0, lanes, unrolled=unrolled) as number:
+        point = enter_along(enter_across(outer, number), None)
+        point.values.update({load: code.get(array, number) for load, array in tiles.items()})
+        point.store(kernel.stores)

@@ -1,0 +1,144 @@
+"""Chooses how a kernel's work is laid over threads and vectors. A schedule is plain data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from meshfuse.graph.symbolic import Axis, Size
+from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
+from meshfuse.kernel.scalars import Apply
+from meshfuse.kernel.split import carry_columns, separate_columns, split_rows
+from meshfuse.kernel.tiles import crosswise_axes
+from meshfuse.targets.splitting import plan_after_pieces, scattered_axes
+from meshfuse.targets.target import Plan
+
+CHUNK = 4096  # elements of the innermost axis in one task
+COLUMN_TILE = 2048  # columns whose states stay in the first-level cache
+CACHED_ROW = 32768  # elements of a row that stays in the second-level cache between passes
+STREAMED_BYTES = 16 << 20  # a result this large would push everything else out of the cache
+WORK_PER_THREAD = 100_000  # element-instructions that repay waking a thread
+SHORTEST_VECTOR = 6
+WORTH_KEEPING = 10  # instructions
+
+
+@dataclass(frozen=True)
+class Map:
+    """Vectors run along the last `vector_axes` axes, taken as one."""
+
+    vector_axes: int
+    streams: bool
+
+
+@dataclass(frozen=True)
+class Tiles:
+    across: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A thread owns a row, or one of its pieces, or a share of the rows with its own sums of their columns."""
+
+    keeps: bool  # costly values wait on the stack for later passes
+    streams: bool
+    pieces: Size | None = None
+    carriers: Size | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A thread owns a tile of neighbouring rows, and walks down them together."""
+
+    pieces: Size | None = None
+
+
+def threads_for(kernel: Kernel, plan: Plan) -> int:
+    """How many threads the kernel has work for."""
+    cost = 2 * len(kernel.accesses) + sum(s.primitive.cost for s in kernel.scalars if isinstance(s, Apply) and s.axes)
+    return max(plan.extent(kernel.axes) * cost // WORK_PER_THREAD, 1)
+
+
+def plan_kernel(kernel: Kernel, plan: Plan, may_split: bool = True) -> None:
+    if not kernel.reduced:
+        plan.add(kernel, _map(kernel, plan))
+    elif kernel.column_reductions:
+        _plan_rows_and_columns(kernel, plan)
+    elif _runs_along_rows(kernel) and not (may_split and scattered_axes(kernel, plan)):
+        _plan_rows(kernel, plan, may_split)
+    else:
+        _plan_columns(merge_passes(kernel), plan, may_split)
+
+
+def _is_tiny(extent: Size) -> bool:
+    return isinstance(extent, int) and extent < SHORTEST_VECTOR
+
+
+def _runs_along_rows(kernel: Kernel) -> bool:
+    """Rows of a few elements would leave most lanes empty, so each lane takes a row of its own instead."""
+    return kernel.reduces_innermost and not (_is_tiny(extent_of(kernel.reduced)) and kernel.parallel)
+
+
+def _streams(kernel: Kernel, plan: Plan) -> bool:
+    return (
+        plan.extent(kernel.axes) * sum(store.buffer.dtype.itemsize for store in kernel.element_stores) >= STREAMED_BYTES
+    )
+
+
+def _map(kernel: Kernel, plan: Plan) -> Map | Tiles:
+    if across := crosswise_axes(kernel):
+        return Tiles(across)
+    return Map(len(kernel.axes) if _is_tiny(extent_of(kernel.axes[-1:])) else 1, _streams(kernel, plan))
+
+
+def _pieces(kernel: Kernel, plan: Plan, tasks: int) -> int:
+    """Into how many pieces to cut each of `tasks`, so that every thread has about as much to do."""
+    threads = min(torch.get_num_threads(), threads_for(kernel, plan))
+    return 1 if tasks % threads == 0 or tasks >= 4 * threads else threads
+
+
+def _keeps(kernel: Kernel) -> bool:
+    return len(kernel.reduced) == 1 and any(cost_of(scalar) >= WORTH_KEEPING for scalar in handed_on(kernel))
+
+
+def _plan_rows(kernel: Kernel, plan: Plan, may_split: bool) -> None:
+    if plan.extent(kernel.reduced) <= CACHED_ROW:
+        plan.add(kernel, Rows(_keeps(kernel), _streams(kernel, plan)))
+        return
+    kernel, pieces = merge_passes(kernel), _pieces(kernel, plan, plan.extent(kernel.parallel)) if may_split else 1
+    if pieces == 1:
+        plan.add(kernel, Rows(False, _streams(kernel, plan)))
+        return
+    size = plan.tuned("pieces", pieces)
+    split = split_rows(kernel, size, (), plan.prefix)
+    plan.add(split.partial, Rows(False, _streams(split.partial, plan), pieces=size))
+    plan_after_pieces(split, plan, plan_kernel)
+
+
+def _plan_rows_and_columns(kernel: Kernel, plan: Plan) -> None:
+    if len(kernel.reduced) > 1 or plan.extent(kernel.reduced) > CACHED_ROW or not _runs_along_rows(kernel):
+        parts, scratch = separate_columns(kernel, plan.prefix)
+        plan.scratch += scratch
+        for part in parts:
+            plan_kernel(part, plan)
+        return
+    # A carrier sums its rows one after another in float32, so it takes few enough of them not to drift.
+    threads = min(torch.get_num_threads(), threads_for(kernel, plan))
+    carriers = plan.tuned("carriers", threads * -(-plan.extent(kernel.parallel) // (128 * threads)) or 1)
+    split = carry_columns(kernel, carriers, plan.prefix)
+    plan.add(split.partial, Rows(_keeps(kernel), _streams(kernel, plan), carriers=carriers))
+    plan_after_pieces(split, plan, plan_kernel)
+
+
+def _plan_columns(kernel: Kernel, plan: Plan, may_split: bool) -> None:
+    kept = scattered_axes(kernel, plan) if may_split else ()
+    tiles = plan.extent(kernel.parallel[:-1]) * -(-plan.extent(kernel.parallel[-1:]) // COLUMN_TILE)
+    if kept:
+        tiles = plan.extent(kernel.parallel[:-1])
+    pieces = _pieces(kernel, plan, tiles) if may_split and plan.extent(kernel.reduced) >= 64 else 1
+    if pieces == 1 and not kept:
+        plan.add(kernel, Columns())
+        return
+    size = plan.tuned("pieces", pieces)
+    split = split_rows(kernel, size, kept, plan.prefix)
+    plan.add(split.partial, Columns(size))
+    plan_after_pieces(split, plan, plan_kernel)

@@ -1,0 +1,69 @@
+"""The loop IR as one CPU thread sees it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.primitives import Primitive
+from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.loops import Code, Value
+from meshfuse.kernel.narrow import through_float32
+from meshfuse.kernel.points import Point
+from meshfuse.kernel.scalars import Buffer
+from meshfuse.targets.cpu import maths
+from meshfuse.targets.cpu.native import Processor
+
+
+def vector_lanes(processor: Processor) -> int:
+    """Of float32."""
+    return 16 if processor.has("avx512f") else 8 if processor.has("avx2") else 4
+
+
+class CpuCode(Code):
+    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer], processor: Processor) -> None:
+        super().__init__(index_dtype, misaligned)
+        self.processor, self.lanes = processor, vector_lanes(processor)
+        self.streamed: set[Buffer] = set()  # written past the cache
+
+    def size(self, size: Size) -> Value:
+        return Point(self).index(size)
+
+    def share(self, tasks: Size) -> tuple[Value, Value]:
+        """This thread's part of range(tasks)."""
+        thread, threads = self.argument("thread", torch.int64), self.argument("threads", torch.int64)
+        first, last = (self.size(tasks).to(torch.int64) * edge / threads for edge in (thread, thread + 1))
+        return first.to(self.index_dtype), last.to(self.index_dtype)
+
+    def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
+        source = operands[-1].dtype
+        if primitive is P.cast and {source, dtype} == {torch.float16, torch.float32} and self.processor.has("f16c"):
+            return None
+        if expanded := through_float32(self, primitive, operands, dtype):
+            return expanded
+        if primitive is P.cast and dtype == torch.bool:
+            return operands[0].differs(0)
+        if primitive is P.cast and source.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
+            return operands[0].to(torch.int32).to(dtype)  # as eager does, so that a number out of range wraps
+        if primitive is P.philox:
+            return maths.philox(*operands)
+        if source.is_floating_point and primitive in maths.OF_FLOATS:
+            return maths.OF_FLOATS[primitive](*operands)
+        if source == torch.float32 and primitive in maths.OF_FLOAT32:
+            return maths.OF_FLOAT32[primitive](*operands)
+        if source == torch.float32 and primitive is P.exp:
+            return maths.exp(
+                operands[0], self._scale if operands[0].lanes == 16 == self.lanes else maths.scale_in_two_steps
+            )
+        return None
+
+    def _scale(self, value: Value, exponent: Value) -> Value:
+        vector = "<16 x float>"
+        operands = f"{vector} {{0}}, {vector} {{1}}, {vector} zeroinitializer, i16 -1, i32 4"
+        return self.native(
+            f"call {vector} @llvm.x86.avx512.mask.scalef.ps.512({operands})", (value, exponent), torch.float32, 16
+        )
+
+    def compute(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
+        lanes = max(operand.lanes for operand in operands)
+        return super().compute(primitive, [self.spread(operand, lanes) for operand in operands], dtype)

@@ -1,0 +1,65 @@
+// Everything that is inline PTX. Two 16-bit floats travel together in one 32-bit word.
+#define PTX_PAIR(name, instruction)                                    \
+  __device__ inline unsigned name(unsigned a, unsigned b) {            \
+    unsigned r;                                                        \
+    asm(instruction " %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));        \
+    return r;                                                          \
+  }
+PTX_PAIR(maximum_bf16x2, "max.NaN.bf16x2")
+PTX_PAIR(minimum_bf16x2, "min.NaN.bf16x2")
+PTX_PAIR(maximum_f16x2, "max.NaN.f16x2")
+PTX_PAIR(minimum_f16x2, "min.NaN.f16x2")
+
+__device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+__device__ inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+__device__ inline unsigned pack_bf16(float low, float high) {
+  unsigned r;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+__device__ inline unsigned pack_f16(float low, float high) {
+  unsigned r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+__device__ inline float widen_f16(unsigned short bits) {
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(bits));
+  return r;
+}
+__device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ inline float rough_exp(float x) {
+  x *= 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ inline float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+extern __shared__ __align__(16) char shared_memory[];
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+template <class T>
+__device__ inline T read_from_block(T* address, unsigned rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
+  return *address;
+}
+#endif

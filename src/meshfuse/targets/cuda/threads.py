@@ -1,0 +1,152 @@
+"""The loop IR as CUDA threads see it, and the ways that they combine their states."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import HALF_DTYPES
+from meshfuse.graph.combiners import Simple
+from meshfuse.graph.primitives import Primitive
+from meshfuse.graph.symbolic import Size, ceil_div
+from meshfuse.kernel.accumulate import State, choose, identity_of
+from meshfuse.kernel.loops import Array, Code, Value
+from meshfuse.kernel.narrow import through_float32
+from meshfuse.kernel.points import Point
+from meshfuse.kernel.scalars import Buffer, Reduction
+from meshfuse.targets.cuda.printer import C_TYPES
+from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP
+
+States = dict[Reduction, State]
+
+
+class CudaCode(Code):
+    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
+        super().__init__(index_dtype, misaligned)
+        self.shared_bytes: Size = 0
+        self.x, self.y, self.block = (
+            self.native(name, (), index_dtype) for name in ("threadIdx.x", "threadIdx.y", "blockIdx.x")
+        )
+
+    def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
+        source = operands[-1].dtype
+        is_packed = primitive.packed and source in HALF_DTYPES and max(operand.lanes for operand in operands) > 1
+        is_half_cast = (
+            primitive is P.cast and torch.float32 in (source, dtype) and (source in HALF_DTYPES or dtype in HALF_DTYPES)
+        )
+        if is_packed or (is_half_cast and (operands[0].constant is None or dtype != torch.float32)):
+            return None
+        if primitive is P.cast and source in (torch.float32, torch.float64) and dtype == torch.uint8:
+            return operands[0].to(torch.int64).to(dtype)  # as eager does, so that a negative number wraps
+        return through_float32(self, primitive, operands, dtype)
+
+    def size(self, size: Size) -> Value:
+        return Point(self).index(size)
+
+    def shared(self, dtype: torch.dtype, lanes: int, length: Size) -> Array:
+        array = self.array(dtype, lanes, length, self.size(self.shared_bytes))
+        self.shared_bytes += ceil_div(length * lanes * dtype.itemsize, 16) * 16
+        return array
+
+    def barrier(self) -> None:
+        self.effect("__syncthreads()")
+
+
+def _share(
+    code: CudaCode, states: States, length: Size, slot: Value, only_if: Value | None
+) -> dict[Reduction, list[Array]]:
+    arrays = {r: [code.shared(part.dtype, part.lanes, length) for part in state] for r, state in states.items()}
+    with code.when(only_if):
+        for reduction, state in states.items():
+            for array, part in zip(arrays[reduction], state):
+                code.set(array, part, slot)
+    return arrays
+
+
+def _across_lanes(code: CudaCode, reduction: Reduction, state: State, width: Value, most: int = WARP) -> State:
+    """Merge the states of each `width` neighbouring threads of a warp. All of them get the result."""
+    distance = most // 2
+    while distance:
+        is_inside = width > distance
+        if is_inside.constant is not False:
+            other = tuple(code.effect(f"shuffle_xor({{0}}, {distance})", part, dtype=part.dtype) for part in state)
+            if isinstance(reduction.combiner, Simple):
+                merged = reduction.combiner.merge(state, other)
+            else:  # merging in the same order on both sides, they round alike
+                is_low = (code.x & distance).equals(0)
+                merged = reduction.combiner.merge(choose(is_low, state, other), choose(is_low, other, state))
+            state = choose(is_inside, merged, state)
+        distance //= 2
+    return state
+
+
+def _at_most(size: Size, limit: int) -> int:
+    return 1 << (size - 1).bit_length() if isinstance(size, int) else limit
+
+
+def across_team(
+    code: CudaCode, states: States, team: Size, rows_per_block: Size, parity: Value | None = None
+) -> States:
+    """Merge along threadIdx.x. Inside a loop, `parity` alternates between two places so that one barrier is enough."""
+    threads = code.size(team)
+    states = {reduction: _across_lanes(code, reduction, state, threads) for reduction, state in states.items()}
+    if not states or (threads > WARP).constant is False:
+        return states
+    results = {reduction: [code.array(part.dtype, 1) for part in state] for reduction, state in states.items()}
+    _set_all(code, results, states)
+    with code.when(threads > WARP):
+        most = _at_most(team // WARP, LARGEST_TEAM // WARP)
+        first = (code.y if parity is None else code.y * 2 + parity) * most
+        arrays = _share(code, states, rows_per_block * most * 2, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0))
+        code.barrier()
+        warp = code.x & (most - 1)
+        for reduction, state in states.items():
+            identity = identity_of(code, reduction.combiner, reduction.dtypes)
+            is_present = None if team == most * WARP else warp < code.size(team // WARP)
+            theirs = choose(is_present, tuple(code.get(array, first + warp) for array in arrays[reduction]), identity)
+            _set_all(code, results, {reduction: _across_lanes(code, reduction, theirs, code.constant(most), most)})
+    return {reduction: tuple(map(code.get, arrays)) for reduction, arrays in results.items()}
+
+
+def _set_all(code: CudaCode, arrays: Mapping[Reduction, Sequence[Array]], states: States) -> None:
+    for reduction, state in states.items():
+        for array, part in zip(arrays[reduction], state):
+            code.set(array, part)
+
+
+def _from_block(code: CudaCode, array: Array, rank: Value) -> Value:
+    assert array.shared_at is not None
+    template = f"read_from_block(({C_TYPES[array.dtype]}*)(shared_memory + {{0}}), {{1}})"
+    return code.effect(template, array.shared_at, rank, dtype=array.dtype)
+
+
+def across_cluster(code: CudaCode, states: States, cluster: Size) -> States:
+    """Merge the states of the blocks of a cluster, each reading the others' shared memory."""
+    arrays = _share(code, states, 1, code.constant(0), code.x.equals(0))
+    code.effect("cluster_arrive(); cluster_wait()")
+    most = _at_most(cluster, LARGEST_CLUSTER)
+    rank = code.x & (code.size(cluster) - 1)
+    merged = {}
+    for reduction in states:
+        theirs = tuple(_from_block(code, array, rank) for array in arrays[reduction])
+        merged[reduction] = _across_lanes(code, reduction, theirs, code.size(cluster), most)
+    return merged
+
+
+def down_block(code: CudaCode, states: States, across: Size, down: Size, levels: Value) -> States:
+    """Merge along threadIdx.y, whose extent is a power of two, by a tree of `levels` steps."""
+    if down == 1 or not states:
+        return states
+    width = code.size(across)
+    slot = code.y * width + code.x
+    arrays = _share(code, states, across * down, slot, None)
+    code.barrier()
+    with code.loop(0, levels) as level:
+        distance = code.size(down) >> (level + 1)
+        with code.when(code.y < distance):
+            for reduction, parts in arrays.items():
+                ours, theirs = (tuple(code.get(array, at) for array in parts) for at in (slot, slot + distance * width))
+                for array, part in zip(parts, reduction.combiner.merge(ours, theirs)):
+                    code.set(array, part, slot)
+        code.barrier()
+    return {reduction: tuple(code.get(array, code.x) for array in parts) for reduction, parts in arrays.items()}

@@ -1,0 +1,129 @@
+"""From a kernel to a Python function that launches it."""
+
+import functools
+import itertools
+import math
+import operator
+import os
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
+from meshfuse.targets.target import Plan, Source, Target, Variant
+
+Launcher = Callable[..., None]
+
+_MAX_REMEMBERED_SIZES = 128
+_SCRATCH_ALIGNMENT = 256
+_INT32_LIMIT = 2**31 - 2**24  # the last block of a grid may run a little past the end
+
+
+@functools.cache
+def _compile_threads(pid: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork. Both compilers release the GIL."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), thread_name_prefix="meshfuse-compile")
+
+
+def _reraise(error: Exception) -> None:
+    raise error
+
+
+def _do_nothing(*arguments: Any) -> None:
+    pass
+
+
+class Launchers(dict[tuple[int, ...], Launcher]):
+    """A kernel's launchers, by the values of its symbols. Each takes the addresses of the kernel's buffers."""
+
+    def __init__(self, name: str, kernel: Kernel, target: Target) -> None:
+        super().__init__()
+        self.name, self.kernel, self.target = name, kernel, target
+        self.on_bug: Callable[[Exception], None] = _reraise
+        self.variants: dict[Variant, Future[tuple[Source, Any]]] = {}
+        self._lock = threading.Lock()
+
+    def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
+        if len(self) >= _MAX_REMEMBERED_SIZES:
+            self.clear()
+        self[sizes] = launcher = self._checking_alignment(sizes)
+        return launcher
+
+    @functools.cached_property
+    def typical(self) -> Variant:
+        """The variant for the sizes that were traced."""
+        return self._plan(tuple(symbol.hint for symbol in self.kernel.symbols), frozenset())[0]
+
+    def build(self, variant: Variant) -> Future[tuple[Source, Any]]:
+        with self._lock:
+            if variant not in self.variants:
+                self.variants[variant] = _compile_threads(os.getpid()).submit(self._build, variant)
+            return self.variants[variant]
+
+    def _build(self, variant: Variant) -> tuple[Source, Any]:
+        source = self.target.emit(self.name, variant)
+        return source, self.target.build(source)
+
+    def _plan(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> tuple[Variant, Plan]:
+        kernel = self.kernel
+        factors = tuple(math.gcd(size, LARGEST_FACTOR) if size else 1 for size in sizes)
+        if sizes:
+            factors = useful_factors(kernel, factors, self.target.lanes(kernel))
+        plan = Plan({symbol.name: size // factor for symbol, size, factor in zip(kernel.symbols, sizes, factors)})
+        special = specialize(kernel, factors)
+        index_dtype = torch.int32 if largest_index(special, plan.values) < _INT32_LIMIT else torch.int64
+        self.target.plan(special, plan)
+        buffers = tuple(kernel.buffers)
+        return Variant(tuple(plan.launches), buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
+
+    def _checking_alignment(self, sizes: tuple[int, ...]) -> Launcher:
+        buffers, low_bits = self.kernel.buffers, self.target.alignment - 1
+        checked = [buffer in self.target.buffers_to_align(self.kernel) for buffer in buffers]
+        variants = functools.cache(functools.partial(self._launcher, sizes))
+        aligned = variants(frozenset())
+        reduce, either, compress = functools.reduce, operator.or_, itertools.compress
+
+        def launch(*addresses: Any) -> None:
+            if not reduce(either, compress(addresses, checked)) & low_bits:
+                return aligned(*addresses)
+            pairs = compress(zip(buffers, addresses), checked)
+            return variants(frozenset(buffer for buffer, address in pairs if address & low_bits))(*addresses)
+
+        return launch if any(checked) else aligned
+
+    def _launcher(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> Launcher:
+        try:
+            if self._is_empty(sizes):
+                return _do_nothing
+            variant, plan = self._plan(sizes, misaligned)
+            source, built = self.build(variant).result()
+            run = self.target.launcher(built, source, plan)
+        except Exception as error:
+            self.on_bug(error)
+            raise
+        codes = ("Q" if not b.by_value else "d" if b.dtype.is_floating_point else "q" for b in variant.all_buffers)
+        pack = struct.Struct("".join(codes)).pack
+        packed_sizes = struct.pack(f"{len(plan.values)}q", *plan.values.values())
+        if not variant.scratch:
+            return lambda *addresses: run(pack(*addresses) + packed_sizes)
+        lengths = (plan.size(count) * buffer.dtype.itemsize for buffer, count in variant.scratch)
+        padded = (length + -length % _SCRATCH_ALIGNMENT for length in lengths)
+        *offsets, total = itertools.accumulate(padded, initial=0)
+        allocate = self.target.allocate
+
+        def launch_with_scratch(*addresses: Any) -> None:
+            scratch = allocate(total)
+            start = scratch.data_ptr()
+            run(pack(*addresses, *[start + offset for offset in offsets]) + packed_sizes)
+
+        return launch_with_scratch
+
+    def _is_empty(self, sizes: tuple[int, ...]) -> bool:
+        plan = Plan({symbol.name: size for symbol, size in zip(self.kernel.symbols, sizes)})
+        return all(plan.extent(tuple(store.axes)) == 0 for store in self.kernel.stores)

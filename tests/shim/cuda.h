@@ -1,0 +1,81 @@
+// Stands in for the CUDA language and for hardware.cuh. The threads behind it are in fibers.cpp.
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+
+struct Thread {
+  struct { unsigned x, y; } index, block;
+  char* shared;
+};
+extern "C" {
+extern Thread* shim_thread;
+void shim_block_barrier();
+void shim_cluster_barrier();
+unsigned long long shim_shuffle(unsigned long long bits, int distance);
+char* shim_shared_of(unsigned rank);
+void shim_fail(const char* message);
+// What -fsanitize=alignment calls. The GPU faults on a misaligned vector.
+__attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void*, void*) { shim_fail("misaligned address"); }
+
+#define UNARY(name) float name##f(float); double name(double);
+#define BINARY(name) float name##f(float, float); double name(double, double);
+UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(exp2) UNARY(expm1)
+UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan)
+UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(lgamma)
+BINARY(copysign) BINARY(fmod) BINARY(atan2) BINARY(hypot) BINARY(nextafter) BINARY(pow)
+float fmaf(float, float, float);
+double fma(double, double, double);
+}
+inline float rsqrtf(float x) { return 1 / sqrt(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+
+#define threadIdx (shim_thread->index)
+#define blockIdx (shim_thread->block)
+#define shared_memory (shim_thread->shared)
+#define __syncthreads shim_block_barrier
+#define assert(condition) ((condition) ? void() : shim_fail("device-side assert: " #condition))
+
+template <class To, class From>
+To shim_bits(From from) {
+  To to = {};
+  __builtin_memcpy(&to, &from, sizeof from < sizeof to ? sizeof from : sizeof to);
+  return to;
+}
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  return shim_bits<T>(shim_shuffle(shim_bits<unsigned long long>(value), distance));
+}
+inline void cluster_arrive() {}
+inline void cluster_wait() { shim_cluster_barrier(); }
+template <class T>
+T read_from_block(T* address, unsigned rank) {
+  return *(T*)(shim_shared_of(rank) + ((char*)address - shared_memory));
+}
+inline void prefetch(const void*) {}
+
+inline float maximum(float a, float b) { return b > a || b != b ? b : a; }
+inline float minimum(float a, float b) { return b < a || b != b ? b : a; }
+inline float shim_flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline float rough_exp(float x) { return shim_flushed(exp2f(x * 1.44269504f)); }
+inline float rough_reciprocal(float x) { return shim_flushed(1 / shim_flushed(x)); }
+
+inline float widen_f16(unsigned short bits) { return shim_bits<_Float16>(bits); }
+inline float shim_widen_bf16(unsigned short bits) { return shim_bits<float>(unsigned(bits) << 16); }
+inline unsigned shim_narrow_f16(float x) { return shim_bits<unsigned short>(_Float16(x)); }
+inline unsigned shim_narrow_bf16(float x) {
+  const unsigned bits = shim_bits<unsigned>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#define PAIRS(type, widen)                                                                                      \
+  inline unsigned pack_##type(float low, float high) { return shim_narrow_##type(low) | shim_narrow_##type(high) << 16; } \
+  inline unsigned fma_##type##x2(unsigned a, unsigned b, unsigned c) {                                          \
+    return pack_##type(fmaf(widen(a), widen(b), widen(c)), fmaf(widen(a >> 16), widen(b >> 16), widen(c >> 16))); \
+  }                                                                                                             \
+  inline unsigned maximum_##type##x2(unsigned a, unsigned b) {                                                  \
+    return pack_##type(maximum(widen(a), widen(b)), maximum(widen(a >> 16), widen(b >> 16)));                   \
+  }                                                                                                             \
+  inline unsigned minimum_##type##x2(unsigned a, unsigned b) {                                                  \
+    return pack_##type(minimum(widen(a), widen(b)), minimum(widen(a >> 16), widen(b >> 16)));                   \
+  }
+PAIRS(f16, widen_f16)
+PAIRS(bf16, shim_widen_bf16)

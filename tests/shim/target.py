@@ -1,0 +1,69 @@
+import ctypes
+import functools
+import subprocess
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from meshfuse import cache
+from meshfuse.targets.cuda.schedules import Gpu
+from meshfuse.targets.cuda.target import CudaTarget, header
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-pipe"]
+_one_launch_at_a_time = threading.Lock()
+
+
+def _load(source, flags, mode=ctypes.RTLD_LOCAL):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "library.so"
+
+        def build():
+            command = ["g++", *_FLAGS, *flags, "-x", "c++", "-", "-o", library]
+            result = subprocess.run(command, input=source, text=True, capture_output=True)
+            assert result.returncode == 0, result.stderr
+            return library.read_bytes()
+
+        library.write_bytes(cache.fetch_or_build(source, f"shim {flags}", build))
+        return ctypes.CDLL(str(library), mode)
+
+
+@functools.cache
+def _fibers():
+    library = _load((_HERE / "fibers.cpp").read_text(), ["-O1", "-fcf-protection=none"], ctypes.RTLD_GLOBAL)
+    library.shim_launch.restype = ctypes.c_char_p
+    return library
+
+
+@dataclass(frozen=True)
+class ShimTarget(CudaTarget):
+    """A small GPU, so that small tensors reach the schedules that are meant for large ones."""
+
+    gpu: Gpu = Gpu(architecture=90, multiprocessors=4)  # noqa: RUF009 - it is frozen
+
+    def build(self, source):
+        _fibers()
+        entries = "".join(
+            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const Arguments*)packed); }}\n'
+            for entry in source.details
+        )
+        text = (_HERE / "cuda.h").read_text() + header("prelude.cuh") + source.text + entries
+        return _load(text, ["-O0", "-fsanitize=alignment", "-Wl,--as-needed"])
+
+    def launcher(self, built, source, plan):
+        def launch(arguments):
+            for entry in source.details:
+                geometry = entry.geometry
+                sizes = (geometry.blocks, geometry.x, geometry.y, geometry.cluster, entry.shared_bytes)
+                with _one_launch_at_a_time:
+                    failure = _fibers().shim_launch(built[f"call_{entry.name}"], arguments, *map(plan.size, sizes))
+                if failure:
+                    raise RuntimeError(f"{entry.name}: {failure.decode()}")
+
+        return launch
+
+    def allocate(self, size):
+        return torch.full((size,), 0xFF, dtype=torch.uint8)
