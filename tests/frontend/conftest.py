@@ -38,6 +38,7 @@ class _Counted:
         return getattr(self.program, name)
 
     def __setattr__(self, name, value):
+        vars(self)[name] = value
         setattr(self.program, name, value)
 
     def __reduce__(self):
