@@ -258,16 +258,10 @@ def _rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
     else:
         kept = _Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.home is Home.SHARED else None)
         _passes_in_loops(code, walk, kept, True, combine)
-    is_writer = (code.x if schedule.pieces else member).equals(0)
-    _store_rows(
-        code,
-        kernel,
-        row,
-        is_writer if kernel.parallel or schedule.rows_per_block == 1 else is_writer & number.equals(0),
-    )
+    _store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:
         code.effect("cluster_arrive(); cluster_wait()")  # the others may still be reading our shared memory
-    rows_per_block = schedule.rows_per_block if kernel.parallel else 1
+    rows_per_block = schedule.rows_per_block
     blocks_per_sm = 2 if schedule.home is Home.SHARED else 1
     return Geometry(
         ceil_div(rows, rows_per_block) * spread, schedule.team, rows_per_block, schedule.cluster, blocks_per_sm

@@ -164,7 +164,7 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, peels: bool)
         items = min(items, max(vectors * lanes // 64, 1)) if lanes > 1 else items
     while _team_for(vectors, items) > LARGEST_TEAM and items < most:
         items *= 2
-    team = max(_team_for(vectors, items), 2 * lanes if peels else 1)
+    team = max(_team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
     if team > LARGEST_TEAM:
         return None
     return team, items if not all(isinstance(axis.extent, int) for axis in kernel.reduced) else _ceil_div(vectors, team)
@@ -175,7 +175,7 @@ def _plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> None:
     tuned = partial(plan.tuned, is_constant=all(isinstance(axis.extent, int) for axis in kernel.reduced))
     if fit := _in_registers(gpu, kernel, plan, lanes, peels):
         team, items = fit
-        rows_per_block = tuned("rows", max(BLOCK // 2 // team, 1))
+        rows_per_block = tuned("rows", max(BLOCK // 2 // team, 1)) if kernel.parallel else 1
         plan.add(kernel, Rows(lanes, Home.REGISTERS, tuned("team", team), items, rows_per_block, peels))
         return
     kernel = merge_passes(kernel)

@@ -1,0 +1,69 @@
+"""Compiles a function for one of the targets, runs it, and compares it with eager."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from shim import ShimTarget
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import meshfuse
+from meshfuse import targets
+from meshfuse.targets.cpu.native import Processor, host_processor
+from meshfuse.targets.cpu.target import CpuTarget
+
+_AVX2 = Processor("haswell", "+avx,+avx2,+fma,+f16c")
+_PORTABLE = Processor("generic", "")
+_STAND_INS = {"shim": ShimTarget(), "avx2": CpuTarget(_AVX2), "portable": CpuTarget(_PORTABLE)}
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+AVX2 = pytest.param("avx2", marks=pytest.mark.skipif(not host_processor().has("avx2"), reason="needs AVX2"))
+on_devices = pytest.mark.parametrize("target", ["cpu", GPU])
+on_targets = pytest.mark.parametrize("target", ["cpu", "shim", GPU])
+on_every_processor = pytest.mark.parametrize("target", ["cpu", AVX2, "portable", "shim", GPU])
+
+
+def device_of(target):
+    return "cuda" if target == "cuda" else "cpu"
+
+
+def generating_for(target):
+    """Within this, CPU tensors are computed by the named target."""
+    if target not in _STAND_INS:
+        return contextlib.nullcontext()
+    return mock.patch.object(targets, "target_for", lambda device: _STAND_INS[target])
+
+
+def copy_to(device, tensor):
+    """With the same strides and offset."""
+    storage = tensor.untyped_storage()
+    whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).to(device, copy=True)
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(tensor.requires_grad)
+
+
+def _run(function, args, device):
+    args = tree_map_only(torch.Tensor, lambda tensor: copy_to(device, tensor), args)
+    results = tree_leaves(function(*args))
+    inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    roots = [result for result in results if isinstance(result, torch.Tensor) and result.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
+    gradients = torch.autograd.grad(roots, [x for x in inputs if x.requires_grad], seeds) if roots else ()
+    return results, inputs, gradients
+
+
+def check(target, function, *args, exact=False, fallbacks=(), **tolerances):
+    """Compare results, strides, updated arguments and gradients with eager's, and return the report."""
+    device = device_of(target)
+    with generating_for(target):
+        report = meshfuse.explain(function, *tree_map_only(torch.Tensor, lambda x: copy_to(device, x), args))
+        actual = _run(meshfuse.jit(function), args, device)
+    expected = _run(function, args, device)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
+    for ours, eagers in zip(actual[0], expected[0]):
+        if isinstance(eagers, torch.Tensor) and eagers.numel():
+            dims = [dim for dim, extent in enumerate(eagers.shape) if extent > 1]
+            assert [ours.stride(dim) for dim in dims] == [eagers.stride(dim) for dim in dims]
+    assert report.fallbacks + (report.backward.fallbacks if report.backward else []) == list(fallbacks)
+    return report
