@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from meshfuse.graph.symbolic import Axis
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.split import Split
+from meshfuse.kernel.split import Split, separate_columns
 from meshfuse.targets.target import Plan
 
 _SHORT_RUN = 128
@@ -30,3 +30,11 @@ def plan_after_pieces(split: Split, plan: Plan, planner: Planner) -> None:
     planner(split.finish, plan, False)
     if split.rest:
         planner(split.rest, plan, True)
+
+
+def plan_separately(kernel: Kernel, plan: Plan, planner: Planner) -> None:
+    """Rows first, and then columns."""
+    parts, scratch = separate_columns(kernel, f"{plan.prefix}passed_")
+    plan.scratch += scratch
+    for part in parts:
+        planner(part, plan, True)

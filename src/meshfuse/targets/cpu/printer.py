@@ -215,7 +215,8 @@ class Printer:
         symbol = f"Sleef_{function}{element[0]}{width}{_SLEEF_ACCURACY.get(function, '_u10')}"
         if self.code.lanes < 8 or not link_symbol(symbol):  # only x86 builds of torch export SLEEF
             symbol, width = function + "f" * (dtype == torch.float32), 1
-            link_symbol(symbol)
+            if not link_symbol(symbol):
+                raise NotImplementedError(f"the C library has no function {symbol!r}")
         results = []
         for first in range(0, lanes, width):
             chosen = [min(first + lane, lanes - 1) for lane in range(width)]

@@ -8,9 +8,9 @@ from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
 from meshfuse.kernel.scalars import Apply
-from meshfuse.kernel.split import carry_columns, separate_columns, split_rows
+from meshfuse.kernel.split import carry_columns, split_rows
 from meshfuse.kernel.tiles import crosswise_axes
-from meshfuse.targets.splitting import plan_after_pieces, scattered_axes
+from meshfuse.targets.splitting import plan_after_pieces, plan_separately, scattered_axes
 from meshfuse.targets.target import Plan
 
 CHUNK = 4096  # elements of the innermost axis in one task
@@ -29,10 +29,16 @@ class Map:
     vector_axes: int
     streams: bool
 
+    def __str__(self) -> str:
+        return "a map in vectors" + ", stored past the cache" * self.streams
+
 
 @dataclass(frozen=True)
 class Tiles:
     across: tuple[Axis, ...]
+
+    def __str__(self) -> str:
+        return "a map in square tiles, transposed in registers"
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,23 @@ class Rows:
     pieces: Size | None = None
     carriers: Size | None = None
 
+    def __str__(self) -> str:
+        words = ["rows, one thread to a row"]
+        words += ["costly values kept between passes"] if self.keeps else []
+        words += ["stored past the cache"] if self.streams else []
+        words += [f"cut into {self.pieces} pieces"] if self.pieces else []
+        words += [f"column sums carried in {self.carriers} parts"] if self.carriers else []
+        return ", ".join(words)
+
 
 @dataclass(frozen=True)
 class Columns:
     """A thread owns a tile of neighbouring rows, and walks down them together."""
 
     pieces: Size | None = None
+
+    def __str__(self) -> str:
+        return "columns, one thread to a tile" + (f", cut into {self.pieces} pieces" if self.pieces else "")
 
 
 def threads_for(kernel: Kernel, plan: Plan) -> int:
@@ -116,10 +133,7 @@ def _plan_rows(kernel: Kernel, plan: Plan, may_split: bool) -> None:
 
 def _plan_rows_and_columns(kernel: Kernel, plan: Plan) -> None:
     if len(kernel.reduced) > 1 or plan.extent(kernel.reduced) > CACHED_ROW or not _runs_along_rows(kernel):
-        parts, scratch = separate_columns(kernel, plan.prefix)
-        plan.scratch += scratch
-        for part in parts:
-            plan_kernel(part, plan)
+        plan_separately(kernel, plan, plan_kernel)
         return
     # A carrier sums its rows one after another in float32, so it takes few enough of them not to drift.
     threads = min(torch.get_num_threads(), threads_for(kernel, plan))

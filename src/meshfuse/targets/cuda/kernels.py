@@ -10,23 +10,11 @@ from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value, all_of, index_add, index_mul
 from meshfuse.kernel.passes import Pass, passes_of, worth_keeping_on_chip
 from meshfuse.kernel.points import Point, lane_axis, positions_at
-from meshfuse.kernel.scalars import Load, Scalar, looked_up_in
+from meshfuse.kernel.scalars import TRUE, Load, Scalar, looked_up_in
 from meshfuse.kernel.split import piece_axis
 from meshfuse.kernel.tiles import emit_tile
-from meshfuse.targets.cuda.schedules import (
-    BLOCK,
-    LARGEST_TEAM,
-    VECTORS_IN_FLIGHT,
-    Columns,
-    Home,
-    Map,
-    Rows,
-    Tiles,
-    leading_access,
-)
+from meshfuse.targets.cuda.schedules import Columns, Home, Map, Rows, Schedule, Tiles, leading_access
 from meshfuse.targets.cuda.threads import CudaCode, States, across_cluster, across_team, down_block
-
-_TILE_BLOCK = (8, 16)  # so a warp covers 128 bytes along the innermost axis, and 64 across
 
 
 @dataclass(frozen=True)
@@ -35,10 +23,10 @@ class Geometry:
     x: Size
     y: Size = 1
     cluster: Size = 1
-    blocks_per_sm: int = 1  # the compiler keeps to few enough registers for this many
+    blocks_per_sm: int = 1
 
 
-def generate(code: CudaCode, kernel: Kernel, schedule: Map | Tiles | Rows | Columns) -> Geometry:
+def generate(code: CudaCode, kernel: Kernel, schedule: Schedule) -> Geometry:
     match schedule:
         case Map():
             return _map(code, kernel, schedule)
@@ -65,33 +53,33 @@ def _split_block(code: CudaCode, inner: Size) -> tuple[Value, Value]:
 
 def _map(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:
     lanes, elements = schedule.lanes, extent_of(kernel.axes)
-    vectors, per_block = elements // lanes, BLOCK * schedule.unroll
+    vectors, per_block = elements // lanes, schedule.threads * schedule.unroll
     first, vector = _offset(code.x, code.block, per_block), Axis("vector", vectors)
-    positions = positions_at(vector * lanes + lane_axis(lanes), kernel.axes)
-    numbers = [_offset(first, number, BLOCK) for number in range(schedule.unroll)]
-    is_even = vectors % per_block == 0
-    with code.when(None if is_even else code.constant(0) > 0 if vectors == 0 else first < code.size(vectors)):
-        guards = [None if is_even or number is first else number < code.size(vectors) for number in numbers]
-        points = [Point(code).at(positions, {vector: n}, lanes, guard) for n, guard in zip(numbers, guards)]
-        _visit(Pass(stores=kernel.stores), points)
+    if vectors != 0:
+        positions = positions_at(vector * lanes + lane_axis(lanes), kernel.axes)
+        numbers = [_offset(first, number, schedule.threads) for number in range(schedule.unroll)]
+        guards = [None if vectors % per_block == 0 else number < code.size(vectors) for number in numbers]
+        with code.when(guards[0]):
+            guarded = zip(numbers, [None, *guards[1:]])
+            _visit(Pass(stores=kernel.stores), [Point(code).at(positions, {vector: n}, lanes, g) for n, g in guarded])
     if elements % lanes != 0:
         element, number = Axis("element", elements), _offset(first, code.size(vectors), lanes)
         with code.when(first < code.size(elements % lanes)):
             Point(code, positions_at(element, kernel.axes), {element: number}).store(kernel.stores)
-    return Geometry(larger(ceil_div(vectors, per_block), 1), BLOCK)
+    return Geometry(larger(ceil_div(vectors, per_block), 1), schedule.threads)
 
 
 def _tiles(code: CudaCode, kernel: Kernel, schedule: Tiles) -> Geometry:
     others = [axis for axis in kernel.axes[:-1] if axis not in schedule.across]
     along, across = (ceil_div(extent_of(axes), schedule.lanes) for axes in (kernel.axes[-1:], schedule.across))
-    blocks = [Axis("along", ceil_div(along, _TILE_BLOCK[0])), Axis("across", ceil_div(across, _TILE_BLOCK[1]))]
+    blocks = [Axis("along", ceil_div(along, schedule.block[0])), Axis("across", ceil_div(across, schedule.block[1]))]
     block = Axis("block", extent_of([*others, *blocks]))
     positions = positions_at(block, [*others, *reversed(blocks)])
     outer = Point(code, {axis: positions[axis] for axis in others}, {block: code.block})
-    x, y = (_offset(at, outer.index(positions[axis]), n) for at, axis, n in zip((code.x, code.y), blocks, _TILE_BLOCK))
+    x, y = (_offset(at, outer.index(positions[axis]), n) for at, axis, n in zip((code.x, code.y), blocks, schedule.block))
     with code.when((x < code.size(along)) & (y < code.size(across))):
         emit_tile(kernel, outer, schedule.across, schedule.lanes, (y, x), unrolled=True)
-    return Geometry(block.extent, *_TILE_BLOCK)
+    return Geometry(block.extent, *schedule.block)
 
 
 def _visit(one: Pass, points: Sequence[Point]) -> None:
@@ -191,11 +179,9 @@ class _Kept:
 
 
 def _passes_in_loops(
-    code: CudaCode, walk: _Walk, kept: _Kept, across_lanes: bool, combine: Callable[[States], States]
+    code: CudaCode, walk: _Walk, unroll: int, kept: _Kept, across_lanes: bool, combine: Callable[[States], States]
 ) -> None:
     kernel = walk.kernel
-    loads = sum(isinstance(access, Load) for access in kernel.streams)
-    unroll = (VECTORS_IN_FLIGHT if loads <= 2 else 2) * (1 if max(walk.lanes, walk.row.lanes) > 2 else 2)
     for one in passes_of(kernel):
         totals = [Accumulator(code, reduction, 1 if across_lanes else walk.row.lanes) for reduction in one.reductions]
         for total in totals:
@@ -257,15 +243,12 @@ def _rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
         _passes_in_registers(walk, schedule.items, combine)
     else:
         kept = _Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.home is Home.SHARED else None)
-        _passes_in_loops(code, walk, kept, True, combine)
+        _passes_in_loops(code, walk, schedule.unroll, kept, True, combine)
     _store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:
         code.effect("cluster_arrive(); cluster_wait()")  # the others may still be reading our shared memory
-    rows_per_block = schedule.rows_per_block
-    blocks_per_sm = 2 if schedule.home is Home.SHARED else 1
-    return Geometry(
-        ceil_div(rows, rows_per_block) * spread, schedule.team, rows_per_block, schedule.cluster, blocks_per_sm
-    )
+    blocks = ceil_div(rows, schedule.rows_per_block) * spread
+    return Geometry(blocks, schedule.team, schedule.rows_per_block, schedule.cluster, schedule.blocks_per_sm)
 
 
 def _rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
@@ -288,21 +271,16 @@ def _rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometr
             for total in item:
                 total.add(state_of(total.reduction, [point], across_lanes=False))
         _store_rows(code, kernel, row, code.x.equals(0))
-    levels = code.constant(0)
-    for level in range(LARGEST_TEAM.bit_length()):
-        levels += (rows_per_block > 1 << level).to(code.index_dtype)
     for number, item in enumerate(totals):
         outer = Point(code, counters={piece_axis(schedule.carriers): code.block})
-        states = {total.reduction: total.get() for total in item}
-        for reduction, state in down_block(code, states, schedule.team, schedule.rows_per_block, levels).items():
-            publish(outer, reduction, state)
+        with code.borrowing_shared():
+            states = {total.reduction: total.get() for total in item}
+            for reduction, state in down_block(code, states, schedule.team, schedule.rows_per_block).items():
+                publish(outer, reduction, state)
         with code.when(code.y.equals(0)):
-            _Walk(kernel, outer, schedule.lanes, code.x, schedule.team).last_points(number, 1)[0].store(
-                kernel.column_stores
-            )
-    return Geometry(
-        schedule.carriers, schedule.team, schedule.rows_per_block, blocks_per_sm=2 if schedule.items == 1 else 1
-    )
+            (point,) = _Walk(kernel, outer, schedule.lanes, code.x, schedule.team).last_points(number, 1)
+            point.store(kernel.column_stores)
+    return Geometry(schedule.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
 
 
 def _prefetch(code: CudaCode, kernel: Kernel, schedule: Rows, row: Point) -> None:
@@ -310,7 +288,7 @@ def _prefetch(code: CudaCode, kernel: Kernel, schedule: Rows, row: Point) -> Non
     assert isinstance(schedule.items, int)
     for point in _Walk(kernel, row, schedule.lanes, code.x, schedule.team).last_points(0, schedule.items):
         for load in kernel.streams:
-            if isinstance(load, Load) and not load.children[1:] and load.mask.children == []:
+            if isinstance(load, Load) and load.mask is TRUE and not looked_up_in(load.offset):
                 place, _ = point.place(load)
                 if place.offset.lanes == 1:
                     with code.when(point.inside(frozenset(kernel.axes))):
@@ -329,8 +307,8 @@ def _columns(code: CudaCode, kernel: Kernel, schedule: Columns) -> Geometry:
     walk = _Walk(kernel, row, 1, _offset(code.y, piece, code.size(schedule.down)), schedule.down * pieces)
 
     def combine(states: States) -> States:
-        return down_block(code, states, schedule.across, schedule.down, code.size(schedule.levels - 1))
+        return down_block(code, states, schedule.across, schedule.down)
 
-    _passes_in_loops(code, walk, _Kept(code, (), None), False, combine)
+    _passes_in_loops(code, walk, schedule.unroll, _Kept(code, (), None), False, combine)
     _store_rows(code, kernel, row, code.y.equals(0))
-    return Geometry(tiles * pieces, schedule.across, schedule.down)
+    return Geometry(tiles * pieces, schedule.across, schedule.down, 1, schedule.blocks_per_sm)

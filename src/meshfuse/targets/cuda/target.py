@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from cuda.bindings import driver
 
-from meshfuse.graph.symbolic import Size
+from meshfuse.graph.symbolic import Size, larger
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.points import by_value_dtype
 from meshfuse.kernel.scalars import Buffer, axes_of
@@ -18,7 +18,8 @@ from meshfuse.targets.cuda.driver import bind_context, checked, load_module
 from meshfuse.targets.cuda.kernels import Geometry, generate
 from meshfuse.targets.cuda.nvrtc import compile_cubin
 from meshfuse.targets.cuda.printer import C_TYPES, print_body
-from meshfuse.targets.cuda.schedules import LARGEST_TEAM, VECTOR_BYTES, Gpu, plan_kernel, widest_lanes
+from meshfuse.targets.cuda.planning import plan_kernel, widest_lanes
+from meshfuse.targets.cuda.schedules import LARGEST_TEAM, VECTOR_BYTES, Gpu
 from meshfuse.targets.cuda.threads import CudaCode
 from meshfuse.targets.target import Plan, Source, Variant
 
@@ -68,9 +69,12 @@ class CudaTarget:
         entries = []
         for number, (kernel, schedule) in enumerate(variant.launches):
             code = CudaCode(variant.index_dtype, variant.misaligned)
-            entry = Entry(name + f"_step{number}" * (number > 0), generate(code, kernel, schedule), code.shared_bytes)
+            geometry = generate(code, kernel, schedule)
+            shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
+            entry = Entry(name + f"_step{number}" * (number > 0), geometry, shared_bytes)
             threads = entry.geometry.x * entry.geometry.y
-            bounds = f"{threads if isinstance(threads, int) else LARGEST_TEAM}, {entry.geometry.blocks_per_sm}"
+            bounds = f"{threads if isinstance(threads, int) else LARGEST_TEAM}"
+            bounds += f", {geometry.blocks_per_sm}" if geometry.blocks_per_sm > 1 else ""
             body = [*_unpacked(kernel, variant), *print_body(code)]
             lines += ["", f"// {schedule}", f'extern "C" __global__ void __launch_bounds__({bounds})']
             lines += [f"{entry.name}(const Arguments arguments) {{", *(f"  {line}" for line in body), "}"]

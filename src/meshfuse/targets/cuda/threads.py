@@ -1,6 +1,7 @@
 """The loop IR as CUDA threads see it, and the ways that they combine their states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -8,7 +9,7 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.combiners import Simple
 from meshfuse.graph.primitives import Primitive
-from meshfuse.graph.symbolic import Size, ceil_div
+from meshfuse.graph.symbolic import Size, ceil_div, larger
 from meshfuse.kernel.accumulate import State, choose, identity_of
 from meshfuse.kernel.loops import Array, Code, Value
 from meshfuse.kernel.narrow import through_float32
@@ -24,6 +25,7 @@ class CudaCode(Code):
     def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
         super().__init__(index_dtype, misaligned)
         self.shared_bytes: Size = 0
+        self.peak_shared_bytes: Size = 0
         self.x, self.y, self.block = (
             self.native(name, (), index_dtype) for name in ("threadIdx.x", "threadIdx.y", "blockIdx.x")
         )
@@ -47,6 +49,14 @@ class CudaCode(Code):
         array = self.array(dtype, lanes, length, self.size(self.shared_bytes))
         self.shared_bytes += ceil_div(length * lanes * dtype.itemsize, 16) * 16
         return array
+
+    @contextmanager
+    def borrowing_shared(self) -> Iterator[None]:
+        """Shared arrays made inside are free for reuse afterwards."""
+        start = self.shared_bytes
+        yield
+        self.peak_shared_bytes, self.shared_bytes = larger(self.peak_shared_bytes, self.shared_bytes), start
+        self.barrier()
 
     def barrier(self) -> None:
         self.effect("__syncthreads()")
@@ -100,7 +110,7 @@ def across_team(
         arrays = _share(code, states, rows_per_block * most * 2, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0))
         code.barrier()
         warp = code.x & (most - 1)
-        for reduction, state in states.items():
+        for reduction in states:
             identity = identity_of(code, reduction.combiner, reduction.dtypes)
             is_present = None if team == most * WARP else warp < code.size(team // WARP)
             theirs = choose(is_present, tuple(code.get(array, first + warp) for array in arrays[reduction]), identity)
@@ -133,14 +143,17 @@ def across_cluster(code: CudaCode, states: States, cluster: Size) -> States:
     return merged
 
 
-def down_block(code: CudaCode, states: States, across: Size, down: Size, levels: Value) -> States:
-    """Merge along threadIdx.y, whose extent is a power of two, by a tree of `levels` steps."""
+def down_block(code: CudaCode, states: States, across: Size, down: Size) -> States:
+    """Merge along threadIdx.y, whose extent is a power of two, by a tree."""
     if down == 1 or not states:
         return states
     width = code.size(across)
     slot = code.y * width + code.x
     arrays = _share(code, states, across * down, slot, None)
     code.barrier()
+    levels = code.constant(0)
+    for power in range(LARGEST_TEAM.bit_length()):
+        levels += (code.size(down) > 1 << power).to(code.index_dtype)
     with code.loop(0, levels) as level:
         distance = code.size(down) >> (level + 1)
         with code.when(code.y < distance):

@@ -1,0 +1,118 @@
+"""Every schedule of both targets, at sizes that reach it and at the awkward ones beside them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, device_of, generating_for, on_every_processor, on_targets
+
+import meshfuse
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order, so a single element dropped or counted twice shows."""
+    return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+@on_every_processor
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (16, 64), (37, 197), (301, 3), (9, 16400)])
+def test_maps(target, shape):
+    def function(x, row, column):
+        return x * row + column, (x > row).to(torch.int8)
+
+    rows, columns = shape
+    for dtype in (torch.float32, torch.bfloat16):
+        operands = randn(*shape, dtype=dtype), randn(columns, dtype=dtype), randn(rows, 1, dtype=dtype)
+        assert len(check(target, function, *operands, exact=True).kernels) == 1
+
+
+@on_every_processor
+@pytest.mark.parametrize("shape", [(2, 64, 128), (3, 37, 53), (1, 8, 300)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_transposes(target, shape, dtype):
+    x, y = randn(*shape, dtype=dtype), randn(shape[0], shape[2], shape[1], dtype=dtype)
+    report = check(target, lambda x, y: x + y.mT, x, y, exact=True)
+    assert "transpose" in report.kernels[0].source.split("Arguments {")[-1] or "shufflevector" in report.kernels[0].source
+
+
+ROWS = [(70, 3), (33, 8), (9, 100), (6, 197), (5, 768), (3, 4099), (20, 9000), (2, 40001), (1, 300000)]
+
+
+@on_targets
+@pytest.mark.parametrize("shape", ROWS)
+def test_row_sums(target, shape):
+    def function(x, weight):
+        y = x * weight
+        return y.float().sum(-1), y.argmax(-1), y
+
+    operands = (whole_numbers(*extents, dtype=torch.bfloat16) for extents in (shape, shape[1:]))
+    assert len(check(target, function, *operands, exact=True).kernels) == 1
+
+
+@on_every_processor
+@pytest.mark.parametrize("shape", ROWS)
+def test_softmax(target, shape):
+    x = randn(*shape) * 3
+    x[0, : shape[1] // 2] = -torch.inf
+    assert len(check(target, lambda x: x.softmax(-1), x, rtol=1e-5, atol=0).kernels) == 1
+
+
+@on_targets
+@pytest.mark.parametrize("shape", [(130, 4), (37, 64), (300, 200), (21, 197), (40, 4096), (5, 40000)])
+def test_layer_norm_with_both_kinds_of_gradient(target, shape):
+    operands = [randn(*extents).double().requires_grad_() for extents in (shape, shape[1:], (1, shape[1]))]
+    report = check(target, lambda x, w, b: F.layer_norm(x + 3, shape[1:], w, b[0]), *operands)
+    assert len(report.kernels) == len(report.backward.kernels) == 1
+
+
+@on_targets
+@pytest.mark.parametrize("shape", [(1, 5000, 3), (1, 2, 4099), (1, 700, 256), (6, 33, 40), (3, 1000, 7), (1, 130, 2100)])
+def test_columns(target, shape):
+    def function(x):
+        return x.sum(1), x.argmin(1), x - x.amax(1, keepdim=True)
+
+    assert len(check(target, function, whole_numbers(*shape), exact=True).kernels) == 1
+    check(target, lambda x: (x.softmax(1), x.var(1)), randn(*shape).double() + 100)
+
+
+@on_targets
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(2, 20, 16, 16), (17, 12, 7, 7)])
+def test_image_norms(target, layout, shape):
+    def function(x, weight, bias):
+        grouped = F.silu(F.group_norm(x, 4, weight, bias))
+        return grouped, F.batch_norm(x, None, None, weight, bias, training=True).relu()
+
+    x = randn(*shape).double().contiguous(memory_format=layout)
+    check(target, function, *(t.requires_grad_() for t in (x, randn(shape[1]).double(), randn(1, shape[1])[0].double())))
+
+
+@on_targets
+@pytest.mark.parametrize("offset", [1, 3, 8])
+def test_inputs_that_start_anywhere(target, offset):
+    def function(x, y):
+        x.add_(y)
+        return x[:, 1:].float().sum(-1), y[:, 2:] * 2
+
+    x, y = (whole_numbers(2000 + extra, dtype=torch.float16)[offset : offset + 1600].view(4, 400) for extra in (0, 1))
+    check(target, function, x, y, exact=True)
+
+
+@on_targets
+def test_one_program_serves_every_size(target):
+    def function(x, weight):
+        y = F.layer_norm(x * weight, x.shape[-1:], weight)
+        return y.softmax(-1), x.sum(0), x.mT.contiguous()
+
+    device = device_of(target)
+    with generating_for(target):
+        compiled = torch.compile(function, backend=meshfuse.backend, dynamic=True, fullgraph=True)
+        for shape in [(5, 64), (40, 33), (3, 2), (7, 1024), (300, 130), (2, 9001), (2, 40000)]:
+            operands = [t.double().to(device).requires_grad_() for t in (randn(*shape), randn(shape[1]))]
+            actual, expected = compiled(*operands), function(*operands)
+            torch.testing.assert_close(actual, expected)
+            seeds = [torch.randn_like(result) for result in expected]
+            torch.testing.assert_close(*(torch.autograd.grad(results, operands, seeds) for results in (actual, expected)))
