@@ -24,6 +24,11 @@ _KEPT_WHOLE = (
     *(aten.embedding_dense_backward, aten.index_add, aten.col2im, aten.unfold_backward, aten._euclidean_dist),
     *(aten.isin, aten.max_unpool2d, aten.max_unpool3d),
 )
+# These have rules, but the partitioner takes them to be unfusible, and would save their operands for backward.
+_OPAQUE_TO_THE_PARTITIONER = (
+    *(aten.detach, aten.transpose, aten.t, aten.fill, aten.floor_divide),
+    *(aten.ones_like, aten.new_full, aten.new_ones),
+)
 _ALSO_DECOMPOSED = (
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
     *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
@@ -77,11 +82,14 @@ def group_norm(
     return result.reshape(x.shape).to(x.dtype).contiguous(memory_format=memory_format), *statistics  # type: ignore[return-value]
 
 
+def _stays_whole(op: Any) -> bool:
+    return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
+
+
 @functools.cache
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
-    table = {op: rule for op, rule in table.items() if op not in RULES and op.overloadpacket not in _KEPT_WHOLE}
-    return table | {
+    return {op: rule for op, rule in table.items() if not _stays_whole(op)} | {
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.native_group_norm.default: group_norm,
