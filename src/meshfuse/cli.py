@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import meshfuse
 from meshfuse import cache, demo
-from meshfuse.bench import collectives
+from meshfuse.bench import chart, collectives, compile_time, kernels, models, overhead
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.targets.cpu.native import host_processor
 
@@ -92,6 +92,13 @@ COMMANDS = {
     "demo": Command("compile a transformer block, check it against eager, and time it", demo.run),
     "doctor": Command("print versions, devices, transports and the cache, and run a kernel on each device", doctor),
     "cache clear": Command("remove every compiled kernel and graph from the disk cache", clear_cache),
+    "bench kernels": Command(
+        "time fused kernels against a copy, eager and Inductor", kernels.run, kernels.add_arguments
+    ),
+    "bench compile": Command("time cold and warm starts, and our passes", compile_time.run, compile_time.add_arguments),
+    "bench overhead": Command("time the host's part in a small call", overhead.run, overhead.add_arguments),
+    "bench models": Command("time whole steps of models, and measure their memory", models.run, models.add_arguments),
+    "bench chart": Command("draw a benchmark's JSON as an SVG", chart.run, chart.add_arguments),
     "bench collectives": Command("time and check collectives", collectives.run, collectives.add_arguments),
 }
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshfuse.graph.ir import Origin
-from meshfuse.host.ir import Call, HostProgram, Launch, Op
+from meshfuse.graph.symbolic import hint
+from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Op, walk
 from meshfuse.targets.launch import Launchers
 
 _LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention)(_\w*)?\.")
@@ -23,11 +24,19 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class CollectiveReport:
+    kind: str
+    team: tuple[int, ...]
+    root: int | None
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Report:
     kernels: list[KernelReport]
     library_calls: list[str]
     fallbacks: list[str]
-    collectives: list[object]
+    collectives: list[CollectiveReport]
     host_program: str
     backward: Report | None = None
 
@@ -43,10 +52,10 @@ class Report:
         return "\n".join(lines + (["backward:", str(self.backward)] if self.backward else []))
 
 
-def make_report(program: HostProgram, launchers: Sequence[Launchers], host_source: str) -> Report:
+def make_report(program: HostProgram, launchers: Sequence[Launchers], host_source: str, graph: object = None) -> Report:
     sources = [each.target.emit(each.name, each.typical) for each in launchers]
-    kernels, calls = [], []
-    for statement in program.statements:
+    kernels, calls, collectives = [], [], []
+    for statement in walk(program.statements):
         if isinstance(statement, Launch):
             each, source = launchers[statement.kernel], sources[statement.kernel]
             schedule = ", then ".join(str(schedule) for _, schedule in each.typical.launches)
@@ -55,5 +64,9 @@ def make_report(program: HostProgram, launchers: Sequence[Launchers], host_sourc
             )
         elif isinstance(statement, Call) and statement.is_listed:
             calls.append(str(statement.target) if isinstance(statement.target, Op) else statement.origin.op)
+        elif isinstance(statement, Communicate):
+            sent = statement.collective
+            collectives.append(CollectiveReport(sent.kind, tuple(sent.team.ranks), sent.root, hint(statement.nbytes)))
+    fallbacks = [name for name in calls if not _LIBRARY_OPS.match(name)]
     library_calls = [name for name in calls if _LIBRARY_OPS.match(name)]
-    return Report(kernels, library_calls, [name for name in calls if not _LIBRARY_OPS.match(name)], [], host_source)
+    return Report(kernels, library_calls, fallbacks, collectives, host_source)
