@@ -174,7 +174,7 @@ class ExpSumOfValues(ExpSum):
 def _exp_below(value: V, peak: V) -> V:
     # The approximation's error grows with the distance from the peak, where a term no longer counts in the sum.
     exp = P.rough_exp if value.dtype == torch.float32 else P.exp
-    return (value - peak.unless(abs(peak).equals(math.inf), 0)).map(exp)
+    return (value - peak.unless(peak.map(P.fabs).equals(math.inf), 0)).map(exp)
 
 
 MOMENTS = Moments("moments")

@@ -2,6 +2,7 @@
 
 import math
 
+from meshfuse.frontend.aten.dtypes import FLOATS, NUMBERS
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor
@@ -26,54 +27,54 @@ def _logistic_of_minus(site: Site, x: Tensor) -> Tensor:
     return x.map(P.rough_exp).map(P.fma, 0.25, 0.25).map(P.rough_reciprocal) * 0.25
 
 
-@lowers(aten.relu.default)
+@lowers(aten.relu.default, dtypes=NUMBERS)
 def relu(site: Site, x: Tensor) -> Tensor:
     return x.map(P.maximum, 0)
 
 
-@lowers(aten.threshold_backward.default)
+@lowers(aten.threshold_backward.default, dtypes=NUMBERS)
 def threshold_backward(site: Site, grad: Tensor, x: Tensor, threshold: Operand) -> Tensor:
     return grad.to(site.dtype).unless(site.wide(x) <= site.wide(threshold), 0)
 
 
-@lowers(aten.leaky_relu.default)
+@lowers(aten.leaky_relu.default, dtypes=FLOATS)
 def leaky_relu(site: Site, x: Tensor, negative_slope: Operand = 0.01) -> Tensor:
     return x.widened().where(x.widened() > 0, x.widened() * site.wide(negative_slope))
 
 
-@lowers(aten.hardtanh.default)
+@lowers(aten.hardtanh.default, dtypes=NUMBERS, converts_numbers=True)
 def hardtanh(site: Site, x: Tensor, min_val: Operand = -1, max_val: Operand = 1) -> Tensor:
     return x.map(P.maximum, site.as_tensor(min_val, x.dtype)).map(P.minimum, site.as_tensor(max_val, x.dtype))
 
 
-@lowers(aten.elu.default)
+@lowers(aten.elu.default, dtypes=FLOATS)
 def elu(site: Site, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     x = x.widened()
     return (x * scale).where(x > 0, (x * input_scale).map(P.expm1) * (alpha * scale))
 
 
-@lowers(aten.sigmoid.default)
+@lowers(aten.sigmoid.default, dtypes=FLOATS)
 def sigmoid(site: Site, x: Tensor) -> Tensor:
     return _logistic_of_minus(site, -site.wide(x))
 
 
-@lowers(aten.sigmoid_backward.default)
+@lowers(aten.sigmoid_backward.default, dtypes=FLOATS)
 def sigmoid_backward(site: Site, grad: Tensor, output: Tensor) -> Tensor:
     return site.wide(grad) * (1 - site.wide(output)) * site.wide(output)
 
 
-@lowers(aten.tanh_backward.default)
+@lowers(aten.tanh_backward.default, dtypes=FLOATS)
 def tanh_backward(site: Site, grad: Tensor, output: Tensor) -> Tensor:
     return site.wide(grad) * site.wide(output).map(P.fma, -site.wide(output), 1)
 
 
-@lowers(aten.silu.default)
+@lowers(aten.silu.default, dtypes=FLOATS)
 def silu(site: Site, x: Tensor) -> Tensor:
     x = x.widened()
     return x * _logistic_of_minus(site, -x) if site.may_approximate else x / ((-x).map(P.exp) + 1)
 
 
-@lowers(aten.silu_backward.default)
+@lowers(aten.silu_backward.default, dtypes=FLOATS)
 def silu_backward(site: Site, grad: Tensor, x: Tensor) -> Tensor:
     x = site.wide(x)
     gate = _logistic_of_minus(site, -x)
@@ -92,13 +93,13 @@ def _tanh_gate(site: Site, x: Tensor) -> Tensor:
     return _logistic_of_minus(site, x * (x * x).map(P.fma, -_GELU_CUBIC, -_GELU_SLOPE))
 
 
-@lowers(aten.gelu.default)
+@lowers(aten.gelu.default, dtypes=FLOATS)
 def gelu(site: Site, x: Tensor, approximate: str = "none") -> Tensor:
     x = x.widened()
     return x * (_tanh_gate(site, x) if approximate == "tanh" else _normal_cdf(site, x))
 
 
-@lowers(aten.gelu_backward.default)
+@lowers(aten.gelu_backward.default, dtypes=FLOATS)
 def gelu_backward(site: Site, grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     x = site.wide(x)
     if approximate == "tanh":

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.frontend.aten.dtypes import FLOATS, NUMBERS, STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor
@@ -16,25 +17,28 @@ def _is_ordinary(*args: Any, pin_memory: bool | None = None, generator: Any = No
     return not pin_memory and generator is None
 
 
-@lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, when=_is_ordinary)
-@lowers(aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default, when=_is_ordinary)
-@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default, when=_is_ordinary)
+_EMPTY = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+_EMPTY_STRIDED = (aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default)
+_ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
+_FULL = (aten.full.default, aten.full_like.default, aten.new_full.default, aten.scalar_tensor.default, aten.fill)
+
+
+@lowers(*_EMPTY, *_EMPTY_STRIDED, *_ZEROS, when=_is_ordinary, dtypes=STORABLE)
 def zeros(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return site.builder.full(0, site.type)
 
 
-@lowers(aten.ones.default, aten.ones_like.default, aten.new_ones.default, when=_is_ordinary)
+@lowers(aten.ones.default, aten.ones_like.default, aten.new_ones.default, when=_is_ordinary, dtypes=STORABLE)
 def ones(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return site.builder.full(1, site.type)
 
 
-@lowers(aten.full.default, aten.full_like.default, aten.new_full.default, when=_is_ordinary)
-@lowers(aten.scalar_tensor.default, aten.fill, when=_is_ordinary)
+@lowers(*_FULL, when=_is_ordinary, dtypes=STORABLE, converts_numbers=True)
 def full(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return site.as_tensor(args[-1], site.dtype)
 
 
-@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, when=_is_ordinary)
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, when=_is_ordinary, dtypes=NUMBERS)
 def arange(site: Site, *bounds: Operand, **kwargs: Any) -> Tensor:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     place = position(0, site.shape)
@@ -65,25 +69,25 @@ def _uniforms(site: Site, dtype: torch.dtype, count: int = 1) -> list[Tensor]:
     return [word.to(dtype) * 2.0**-bits for word in joined]
 
 
-@lowers(aten.rand.default, aten.rand_like.default, when=_is_ordinary)
+@lowers(aten.rand.default, aten.rand_like.default, when=_is_ordinary, dtypes=FLOATS)
 def rand(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return _uniforms(site, site.dtype)[0]
 
 
-@lowers(aten.uniform.default, when=_is_ordinary)
+@lowers(aten.uniform.default, when=_is_ordinary, dtypes=FLOATS)
 def uniform(site: Site, x: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Tensor:
     drawn = rand(site).map(P.fma, high - low, low).to(site.dtype)
     return drawn.unless(drawn.equals(high), low)
 
 
-@lowers(aten.randn.default, aten.randn_like.default, when=_is_ordinary)
+@lowers(aten.randn.default, aten.randn_like.default, when=_is_ordinary, dtypes=FLOATS)
 def randn(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     """By the Box-Muller transform."""
     radius, turn = _uniforms(site, site.wide_dtype, 2)
     return ((1 - radius).map(P.log) * -2).map(P.sqrt) * (turn * (2 * math.pi)).map(P.cos)
 
 
-@lowers(aten.normal_functional.default, when=_is_ordinary)
+@lowers(aten.normal_functional.default, when=_is_ordinary, dtypes=FLOATS)
 def normal(site: Site, x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
     return randn(site).map(P.fma, std, mean)
 
@@ -93,7 +97,7 @@ def bernoulli(site: Site, x: Tensor, p: Operand, generator: None = None) -> Tens
     return _uniforms(site, torch.float32)[0] < site.as_tensor(p, torch.float32)
 
 
-@lowers(aten.native_dropout.default, when=lambda x, p, train: isinstance(p, int | float))
+@lowers(aten.native_dropout.default, when=lambda x, p, train: isinstance(p, int | float), dtypes=FLOATS)
 def dropout(site: Site, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x, site.as_tensor(True, torch.bool)
@@ -101,6 +105,6 @@ def dropout(site: Site, x: Tensor, p: float, train: bool | None) -> tuple[Tensor
     return dropout_backward(site, x, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 
-@lowers(aten.native_dropout_backward.default)
+@lowers(aten.native_dropout_backward.default, dtypes=FLOATS)
 def dropout_backward(site: Site, grad: Tensor, mask: Tensor, scale: Operand) -> Tensor:
     return site.wide(grad) * site.wide(scale).where(mask, 0)

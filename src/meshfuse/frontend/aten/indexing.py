@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.frontend.aten.dtypes import STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph.builder import Tensor, broadcast_shapes
 from meshfuse.graph.ir import Gather, Scatter, Shape, looked_up, positions
@@ -22,7 +23,7 @@ def _placed(index: Tensor, first_dim: int, shape: Shape) -> Tensor:
     return index.reshape(index.shape + (1,) * trailing).expand(shape)
 
 
-@lowers(aten.embedding.default, when=_is_not_empty)
+@lowers(aten.embedding.default, when=_is_not_empty, dtypes=STORABLE)
 def embedding(site: Site, weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     at = (looked_up(0, weight.shape[0]), positions(site.shape)[-1])
     return site.builder.tensor(Gather(at, wraps=False), [weight, _placed(indices, 0, site.shape)], site.type)
@@ -32,7 +33,7 @@ def _along(dim: int, x: Tensor, walked: Shape) -> tuple[Size, ...]:
     return tuple(looked_up(0, x.shape[d]) if d == dim % x.rank else at for d, at in enumerate(positions(walked)))
 
 
-@lowers(aten.index_select.default, when=_is_not_empty)
+@lowers(aten.index_select.default, when=_is_not_empty, dtypes=STORABLE)
 def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
     placed = _placed(index, dim % x.rank, site.shape)
     return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, placed], site.type)
@@ -42,12 +43,12 @@ def _has_same_rank(x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, *
     return _is_not_empty(x) and x.dim() == index.dim()
 
 
-@lowers(aten.gather.default, when=_has_same_rank)
+@lowers(aten.gather.default, when=_has_same_rank, dtypes=STORABLE)
 def gather(site: Site, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, index], site.type)
 
 
-@lowers(aten.scatter.src, aten.scatter.value, when=_has_same_rank)
+@lowers(aten.scatter.src, aten.scatter.value, when=_has_same_rank, converts_numbers=True)
 def scatter(site: Site, x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     if 0 in index.shape:
         return x
@@ -77,7 +78,7 @@ def _advanced_indexing(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Sha
     return shape, tuple(at[dim] for dim in range(x.rank)), placed
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, when=_has_integer_indices)
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, when=_has_integer_indices, dtypes=STORABLE)
 def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     _, at, placed = _advanced_indexing(x, indices)
     return site.builder.tensor(Gather(at, wraps=True), [x, *placed], site.type)
@@ -95,7 +96,7 @@ def _can_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, accu
     return _has_integer_indices(x, indices) or _fills_under_mask(indices, values)
 
 
-@lowers(aten.index_put.default, aten._unsafe_index_put.default, when=_can_put)
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, when=_can_put, dtypes=STORABLE)
 def index_put(
     site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:

@@ -6,7 +6,17 @@ from typing import Any
 
 import torch
 
-from meshfuse.frontend.aten.rules import Operand, Site, aten, common_dtype, is_number, is_on_host, lowers
+from meshfuse.frontend.aten.dtypes import BITS, FLOATS, INTEGERS, NUMBERS, STORABLE
+from meshfuse.frontend.aten.rules import (
+    Operand,
+    Site,
+    aten,
+    common_dtype,
+    is_number,
+    is_on_host,
+    known_to_broadcast,
+    lowers,
+)
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES, compute_dtype, round_to
 from meshfuse.graph.builder import Tensor
@@ -15,7 +25,7 @@ from meshfuse.graph.primitives import Primitive
 
 
 def _register_primitive(primitive: Primitive) -> None:
-    @lowers(getattr(aten, primitive.aten or ""))
+    @lowers(getattr(aten, primitive.aten or ""), dtypes=FLOATS)
     def lower(site: Site, *operands: Operand) -> Tensor:
         first, *others = (site.as_tensor(operand, site.dtype).widened() for operand in operands)
         return first.map(primitive, *others)
@@ -30,15 +40,24 @@ def _keeps_device(x: torch.Tensor, *, device: torch.device | None = None, pin_me
     return not pin_memory and (device is None or device.type == x.device.type)
 
 
-@lowers(aten._to_copy.default, when=_keeps_device)
-@lowers(aten.clone.default, aten.lift_fresh_copy.default, torch.ops.prims.convert_element_type.default)
+@lowers(aten._to_copy.default, when=_keeps_device, dtypes=STORABLE)
+@lowers(aten.clone.default, aten.lift_fresh_copy.default, torch.ops.prims.convert_element_type.default, dtypes=STORABLE)
 def same_values(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x
 
 
-@lowers(aten.copy.default)
+@lowers(aten.copy.default, when=lambda x, src, *_, **__: known_to_broadcast(src.shape, x.shape), dtypes=STORABLE)
 def copy(site: Site, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.reshape(source.shape[max(source.rank - target.rank, 0) :])
+
+
+@lowers(
+    aten.view.dtype,
+    when=lambda x, dtype: x.dtype.itemsize == dtype.itemsize and torch.bool not in (x.dtype, dtype),
+    is_view=True,
+)
+def reinterpret(site: Site, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.bits_as(dtype)
 
 
 def _exactly(site: Site, primitive: Primitive, a: Tensor, b: Tensor) -> Tensor:
@@ -79,7 +98,11 @@ def add(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     return _exactly(site, P.bit_or if site.dtype == torch.bool else P.add, left, right)
 
 
-@lowers(aten.sub.Tensor, aten.sub.Scalar)
+def _has_no_bools(*operands: Any, **kwargs: Any) -> bool:
+    return not any(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in operands)
+
+
+@lowers(aten.sub.Tensor, aten.sub.Scalar, when=_has_no_bools)
 def sub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     left, right = _factor(site, a), _factor(site, b)
     if not _is_one(alpha):
@@ -87,7 +110,7 @@ def sub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     return _exactly(site, P.sub, left, right)
 
 
-@lowers(aten.rsub.Tensor, aten.rsub.Scalar)
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, when=_has_no_bools)
 def rsub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     return sub(site, b, a, alpha)
 
@@ -98,30 +121,35 @@ def mul(site: Site, a: Operand, b: Operand) -> Tensor:
     return _exactly(site, primitive, _factor(site, a), _factor(site, b, keeps_precision_on_cpu=True))
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=NUMBERS)
 def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
     if not site.dtype.is_floating_point:
         quotient, rest, divisor = _divide_integers(site, a, b)
         return quotient - _has_other_sign(rest, divisor).to(site.dtype) if rounding_mode == "floor" else quotient
     dividend, divisor = site.as_tensor(a, site.dtype).widened(), _factor(site, b, True).widened()
-    reciprocal = _host_reciprocal(site, b) if site.on_cuda and is_on_host(b) else None
+    reciprocal = None
+    if site.on_cuda and is_on_host(b):
+        reciprocal = _host_reciprocal(site, b, site.wide_dtype if rounding_mode else torch.float64)
     if rounding_mode == "floor":
         return _floor_quotient(dividend, divisor, reciprocal)
     quotient = dividend / divisor if reciprocal is None else dividend * reciprocal
     if rounding_mode is None:
         return quotient
-    is_scalar = not isinstance(b, Tensor) or b.rank == 0
+    is_scalar = is_on_host(b)
     return (quotient if is_scalar else quotient.to(site.dtype).widened()).map(P.trunc)
 
 
-def _host_reciprocal(site: Site, divisor: Operand) -> Tensor:
-    """CUDA divides by a host scalar through its reciprocal."""
-    if isinstance(divisor, int | float):
-        return site.as_tensor(1 / divisor if divisor else math.copysign(math.inf, divisor), site.wide_dtype)
-    return (1 / site.as_tensor(divisor, torch.float64)).to(site.wide_dtype)
+def _host_reciprocal(site: Site, divisor: Operand, dtype: torch.dtype) -> Tensor:
+    """CUDA divides by a host scalar through its reciprocal, which it computes in `dtype`."""
+    exact = site.as_tensor(divisor, dtype)
+    if exact.constant is None:
+        return (1 / exact).to(site.wide_dtype)
+    return site.as_tensor(
+        1 / exact.constant if exact.constant else math.copysign(math.inf, exact.constant), site.wide_dtype
+    )
 
 
-@lowers(aten.floor_divide.default, aten.floor_divide.Scalar)
+@lowers(aten.floor_divide.default, aten.floor_divide.Scalar, dtypes=NUMBERS)
 def floor_divide(site: Site, a: Operand, b: Operand) -> Tensor:
     return div(site, a, b, "floor")
 
@@ -161,14 +189,14 @@ def _divide_integers(site: Site, a: Operand, b: Operand) -> tuple[Tensor, Tensor
     return (dividend / safe).unless(negates, -dividend), dividend.map(P.rem, safe), divisor
 
 
-@lowers(aten.fmod)
+@lowers(aten.fmod, dtypes=NUMBERS)
 def fmod(site: Site, a: Operand, b: Operand) -> Tensor:
     if not site.dtype.is_floating_point:
         return _divide_integers(site, a, b)[1]
     return site.as_tensor(a, site.dtype).widened().map(P.rem, site.as_tensor(b, site.dtype).widened())
 
 
-@lowers(aten.remainder)
+@lowers(aten.remainder, dtypes=NUMBERS)
 def remainder(site: Site, a: Operand, b: Operand) -> Tensor:
     rest, divisor = fmod(site, a, b), site.as_tensor(b, site.dtype).widened()
     return rest.unless(_has_other_sign(rest, divisor), rest + divisor)
@@ -206,34 +234,35 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
     return half * half * x if exponent % 2 else half * half
 
 
-@lowers(aten.addcmul.default)
+@lowers(aten.addcmul.default, dtypes=NUMBERS)
 def addcmul(site: Site, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Tensor:
     scaled = site.wide(a) if _is_one(value) else site.wide(a) * site.wide(value)
     return _multiply_add(scaled, site.wide(b), site.wide(x))
 
 
-@lowers(aten.addcdiv.default)
+@lowers(aten.addcdiv.default, dtypes=FLOATS)
 def addcdiv(site: Site, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Tensor:
     return _multiply_add(site.wide(a) / site.wide(b), site.wide(value), site.wide(x))
 
 
-@lowers(aten.lerp)
+def _has_one_dtype(*operands: Any) -> bool:
+    return len({x.dtype for x in operands if isinstance(x, torch.Tensor) and x.dim() > 0}) <= 1
+
+
+@lowers(aten.lerp, when=_has_one_dtype, dtypes=FLOATS)
 def lerp(site: Site, start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Steps from the nearer end, so that both ends are exact."""
     first, last, share = site.wide(start), site.wide(end), site.wide(weight)
-    if share.constant is None:
-        near = abs(share) < 0.5
-    else:
-        near = site.as_tensor(abs(share.constant) < 0.5, torch.bool)
+    near = abs(share) < 0.5 if share.constant is None else site.as_tensor(abs(share.constant) < 0.5, torch.bool)
     return (last - first).map(P.fma, share.where(near, share - 1), first.where(near, last))
 
 
-@lowers(aten.neg.default)
+@lowers(aten.neg.default, dtypes=NUMBERS)
 def neg(site: Site, x: Tensor) -> Tensor:
     return -x
 
 
-@lowers(aten.abs.default)
+@lowers(aten.abs.default, dtypes=NUMBERS)
 def absolute(site: Site, x: Tensor) -> Tensor:
     return abs(x)
 
@@ -249,7 +278,7 @@ def signbit(site: Site, x: Tensor) -> Tensor:
 
 
 def _register_rounding(op: Any, primitive: Primitive) -> None:
-    @lowers(op)
+    @lowers(op, dtypes=NUMBERS)
     def lower(site: Site, x: Tensor) -> Tensor:
         return x.widened().map(primitive) if x.dtype.is_floating_point else x
 
@@ -260,22 +289,22 @@ _register_rounding(aten.trunc.default, P.trunc)
 _register_rounding(aten.round.default, P.round_even)
 
 
-@lowers(aten.frac.default)
+@lowers(aten.frac.default, dtypes=FLOATS)
 def frac(site: Site, x: Tensor) -> Tensor:
     return x.widened() - x.widened().map(P.trunc)
 
 
-@lowers(aten.nextafter.default, when=lambda a, b: torch.result_type(a, b).itemsize >= 4)
+@lowers(aten.nextafter.default, dtypes=frozenset((torch.float32, torch.float64)))
 def nextafter(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return site.wide(a).map(P.nextafter, site.wide(b))
 
 
-@lowers(aten.maximum.default, aten.clamp_min)
+@lowers(aten.maximum.default, aten.clamp_min, converts_numbers=True)
 def maximum(site: Site, a: Operand, b: Operand) -> Tensor:
     return site.as_tensor(a, site.dtype).map(P.maximum, site.as_tensor(b, site.dtype))
 
 
-@lowers(aten.minimum.default, aten.clamp_max)
+@lowers(aten.minimum.default, aten.clamp_max, converts_numbers=True)
 def minimum(site: Site, a: Operand, b: Operand) -> Tensor:
     return site.as_tensor(a, site.dtype).map(P.minimum, site.as_tensor(b, site.dtype))
 
@@ -292,18 +321,18 @@ def fmin(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return a.unless(a.is_nan() | (a > b), b)
 
 
-@lowers(aten.clamp)
+@lowers(aten.clamp, dtypes=NUMBERS, converts_numbers=True)
 def clamp(site: Site, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     raised = x if min is None else maximum(site, x, min)
     return raised if max is None else minimum(site, raised, max)
 
 
-@lowers(aten.where.self)
+@lowers(aten.where.self, dtypes=STORABLE)
 def where(site: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return site.as_tensor(a, site.dtype).where(condition.to(torch.bool), site.as_tensor(b, site.dtype))
 
 
-@lowers(aten.masked_fill)
+@lowers(aten.masked_fill, when=lambda x, mask, value: mask.dtype == torch.bool, converts_numbers=True)
 def masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(site, mask, value, x)
 
@@ -334,7 +363,7 @@ def isinf(site: Site, x: Tensor) -> Tensor:
 
 
 def _register_bitwise(primitive: Primitive, *ops: Any) -> None:
-    @lowers(*ops)
+    @lowers(*ops, dtypes=BITS)
     def lower(site: Site, a: Operand, b: Operand) -> Tensor:
         return site.as_tensor(a, site.dtype).map(primitive, site.as_tensor(b, site.dtype))
 
@@ -344,7 +373,7 @@ _register_bitwise(P.bit_or, aten.bitwise_or, aten.logical_or)
 _register_bitwise(P.bit_xor, aten.bitwise_xor, aten.logical_xor)
 
 
-@lowers(aten.bitwise_not.default, aten.logical_not.default)
+@lowers(aten.bitwise_not.default, aten.logical_not.default, dtypes=BITS)
 def invert(site: Site, x: Tensor) -> Tensor:
     return ~x.to(site.dtype)
 
@@ -356,13 +385,13 @@ def _shift_operands(site: Site, x: Operand, amount: Operand) -> tuple[Tensor, Te
     return site.as_tensor(x, site.dtype), steps.unless(too_far, width - 1), too_far
 
 
-@lowers(aten.bitwise_left_shift, aten.__lshift__)
+@lowers(aten.bitwise_left_shift, aten.__lshift__, dtypes=INTEGERS)
 def shift_left(site: Site, x: Operand, amount: Operand) -> Tensor:
     value, steps, too_far = _shift_operands(site, x, amount)
     return (value << steps).unless(too_far, 0)
 
 
-@lowers(aten.bitwise_right_shift, aten.__rshift__)
+@lowers(aten.bitwise_right_shift, aten.__rshift__, dtypes=INTEGERS)
 def shift_right(site: Site, x: Operand, amount: Operand) -> Tensor:
     value, steps, too_far = _shift_operands(site, x, amount)
     return value >> steps if site.dtype.is_signed else (value >> steps).unless(too_far, 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.frontend.aten.dtypes import FLOATS
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers, wrap_dims
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor
@@ -54,12 +55,12 @@ _register_truth(MAX, aten.any)
 _register_truth(MIN, aten.all)
 
 
-@lowers(aten.mean.default, aten.mean.dim)
+@lowers(aten.mean.default, aten.mean.dim, dtypes=FLOATS)
 def mean(site: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return mean_over(site, x.to(site.wide_dtype), wrap_dims(dim, x.rank)).reshape(site.shape)
 
 
-@lowers(aten.var_mean.correction)
+@lowers(aten.var_mean.correction, dtypes=FLOATS)
 def var_mean(
     site: Site, x: Tensor, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -69,7 +70,7 @@ def var_mean(
     return (squares / freedom.map(P.maximum, 0)).reshape(site.shape), centre.reshape(site.shape)
 
 
-@lowers(aten.var.correction)
+@lowers(aten.var.correction, dtypes=FLOATS)
 def var(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return var_mean(site, *args, **kwargs)[0]
 
@@ -81,7 +82,7 @@ def _register_extreme(combiner: Combiner, with_values: Any, positions_only: Any)
         place = site.iota(flatten((position(d, x.shape) for d in dims), (x.shape[d] for d in dims)), x.shape)
         return [x.widened().reduce(combiner, dims, place, part=part).reshape(site.shape) for part in (0, 1)]
 
-    @lowers(positions_only)
+    @lowers(positions_only, when=lambda x, *_, **__: x.dtype != torch.bool)
     def second(site: Site, *args: Any, **kwargs: Any) -> Tensor:
         return both(site, *args, **kwargs)[1]
 
@@ -90,7 +91,7 @@ _register_extreme(ARGMAX, aten.max.dim, aten.argmax.default)
 _register_extreme(ARGMIN, aten.min.dim, aten.argmin.default)
 
 
-@lowers(aten.linalg_vector_norm.default, when=lambda x, ord=2, *_, **__: isinstance(ord, int | float))
+@lowers(aten.linalg_vector_norm.default, when=lambda x, ord=2, *_, **__: isinstance(ord, int | float), dtypes=FLOATS)
 def vector_norm(
     site: Site, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:

@@ -4,13 +4,14 @@ A rule takes a `Site` and the op's arguments, with tensors as graph `Tensor`s an
 whatever dtype suits it: its result is then cast to eager's dtype, so that every op rounds once.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE, Dtypes, promoted
 from meshfuse.frontend.torch_internals import OpOverload
 from meshfuse.graph.arithmetic import HALF_DTYPES, Number, compute_dtype
 from meshfuse.graph.builder import Builder, Tensor
@@ -88,19 +89,19 @@ def is_on_host(operand: Operand) -> bool:
 
 def common_dtype(*operands: Operand) -> torch.dtype:
     """Eager's promotion: a 0-dim tensor, and after it a number, counts only if it is of a higher category."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor) and not is_number(operand)]
+    with_dims = [tensor.dtype for tensor in tensors if tensor.rank > 0]
+    without_dims = [tensor.dtype for tensor in tensors if tensor.rank == 0]
+    numbers = [_dtype_of_number(operand) for operand in operands if is_number(operand)]
+    return promoted([with_dims, without_dims, numbers])
 
-    def category(dtype: torch.dtype) -> int:
-        return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
-    tiers: list[list[torch.dtype]] = [[], [], []]
-    for operand in operands:
-        if isinstance(operand, Tensor) and not is_number(operand):
-            tiers[operand.rank == 0].append(operand.dtype)
-        elif isinstance(operand, float) or (isinstance(operand, Tensor) and operand.dtype.is_floating_point):
-            tiers[2].append(torch.get_default_dtype())
-        else:
-            tiers[2].append(torch.bool if isinstance(operand, bool) else getattr(operand, "dtype", torch.int64))
-    return max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=category)
+def _dtype_of_number(number: Operand) -> torch.dtype:
+    if isinstance(number, Tensor):
+        return torch.get_default_dtype() if number.dtype.is_floating_point else number.dtype
+    if isinstance(number, float):
+        return torch.get_default_dtype()
+    return torch.bool if isinstance(number, bool) else torch.int64
 
 
 def wrap_dims(dims: int | Iterable[int] | None, rank: int) -> list[int]:
@@ -113,25 +114,46 @@ def wrap_dims(dims: int | Iterable[int] | None, rank: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Rule:
+    """Where a rule does not apply, PyTorch runs the op. That is also how a bad argument gets eager's own error."""
+
     lower: Callable[..., Any]
     applies: Callable[..., bool] | None  # given the op's arguments, with fake tensors; None means always
+    dtypes: Dtypes  # of its first result; its other tensors may also be of any ordinary dtype
     is_view: bool
+    converts_numbers: bool  # eager casts its Scalar arguments to the result's dtype, and raises if one overflows
 
 
 RULES: dict[OpOverload, Rule] = {}
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
-def lowers(*ops: Any, when: Callable[..., bool] | None = None, is_view: bool = False) -> Callable[[Lowering], Lowering]:
+def lowers(
+    *ops: Any,
+    when: Callable[..., bool] | None = None,
+    dtypes: Dtypes = ORDINARY,
+    is_view: bool = False,
+    converts_numbers: bool = False,
+) -> Callable[[Lowering], Lowering]:
     """Register a rule for some overloads, or for all the functional overloads of a packet."""
 
     def register(lower: Lowering) -> Lowering:
         for op in ops:
             for overload in [op] if isinstance(op, OpOverload) else _functional_overloads(op):
-                RULES[overload] = Rule(lower, when, is_view)
+                RULES[overload] = Rule(lower, when, STORABLE if is_view else dtypes, is_view, converts_numbers)
         return lower
 
     return register
+
+
+def known_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """For `when`: whether two fake shapes are equal, as far as tracing has proved."""
+    return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right))
+
+
+def known_to_broadcast(shape: Sequence[Any], to: Sequence[Any]) -> bool:
+    """For `when`: whether a fake shape, less any leading ones, expands to another."""
+    padded = [1] * (len(shape) - len(to)) + list(to)
+    return all(known_equal([a], [1]) or known_equal([a], [b]) for a, b in zip(reversed(shape), reversed(padded)))
 
 
 def _functional_overloads(packet: Any) -> list[OpOverload]:

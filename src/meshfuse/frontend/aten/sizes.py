@@ -57,7 +57,7 @@ class SizeConverter:
             return Symbol(name, minimum, hint)  # bound by the call that computes it
         needs = {symbol: self._convert(symbol, environment) for symbol in sorted(expr.free_symbols, key=str)}
         printer = PythonPrinter()
-        printer._print_Symbol = lambda symbol: f"({needs[symbol]})"  # type: ignore[method-assign]
+        printer._print_Symbol = lambda symbol: f"({needs[symbol]})"
         return Formula(f"e{len(self._converted)}", minimum, hint, printer.doprint(expr), tuple(needs.values()))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.frontend.aten.dtypes import STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.ir import Scatter, Shape, TensorType, position, positions
@@ -98,21 +99,21 @@ def diagonal(site: Site, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 
     return x.view(site.shape, _diagonal_index(site.shape, offset, dim1, dim2))
 
 
-@lowers(aten.flip.default)
+@lowers(aten.flip.default, dtypes=STORABLE)
 def flip(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims if x.rank else ():
         x = x.slice(dim % x.rank, x.shape[dim] - 1, x.shape[dim], -1)
     return x
 
 
-@lowers(aten.repeat.default)
+@lowers(aten.repeat.default, dtypes=STORABLE)
 def repeat(site: Site, x: Tensor, repeats: Sequence[Size]) -> Tensor:
     extents = (1,) * (len(repeats) - x.rank) + x.shape
     spaced = x.reshape(tuple(size for extent in extents for size in (1, extent)))
     return spaced.expand(tuple(size for pair in zip(repeats, extents) for size in pair)).reshape(site.shape)
 
 
-@lowers(aten.cat.default)
+@lowers(aten.cat.default, dtypes=STORABLE)
 def cat(site: Site, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     # An empty 1-D tensor may stand among tensors of any rank.
     pieces = [piece.to(site.dtype) for piece in tensors if piece.shape != (0,)]
@@ -125,7 +126,7 @@ def _pads_by_known_signs(x: torch.Tensor, pad: Sequence[Any], value: Any = 0) ->
     return signs_known and (min(static, default=0) >= 0 or all(isinstance(extent, int) for extent in x.shape))
 
 
-@lowers(aten.constant_pad_nd.default, when=_pads_by_known_signs)
+@lowers(aten.constant_pad_nd.default, when=_pads_by_known_signs, dtypes=STORABLE, converts_numbers=True)
 def pad(site: Site, x: Tensor, pad: Sequence[Size], value: Operand = 0) -> Tensor:
     filler = site.as_tensor(value, site.dtype)
     for dim, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2]):
@@ -149,7 +150,11 @@ def _scatter(site: Site, base: Tensor, values: Tensor, index: Sequence[Size]) ->
     return site.builder.tensor(Scatter(tuple(index)), [base, values], TensorType(base.shape, site.dtype, base.device))
 
 
-@lowers(aten.slice_scatter.default, when=lambda base, src, dim=0, start=None, *_, **__: _has_known_sign(start))
+def _has_known_start(base: Any, src: Any, dim: int = 0, start: Any = None, *args: Any, **kwargs: Any) -> bool:
+    return _has_known_sign(start)
+
+
+@lowers(aten.slice_scatter.default, when=_has_known_start, dtypes=STORABLE)
 def slice_scatter(
     site: Site, base: Tensor, src: Tensor, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
 ) -> Tensor:
@@ -159,12 +164,12 @@ def slice_scatter(
     return _scatter(site, base, src, index)
 
 
-@lowers(aten.select_scatter.default, when=lambda base, src, dim, index: _has_known_sign(index))
+@lowers(aten.select_scatter.default, when=lambda base, src, dim, index: _has_known_sign(index), dtypes=STORABLE)
 def select_scatter(site: Site, base: Tensor, src: Tensor, dim: int, index: Size) -> Tensor:
     dim %= base.rank
     return _scatter(site, base, src, _inserted(positions(src.shape), dim, _from_front(index, base.shape[dim])))
 
 
-@lowers(aten.diagonal_scatter.default)
+@lowers(aten.diagonal_scatter.default, dtypes=STORABLE)
 def diagonal_scatter(site: Site, base: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     return _scatter(site, base, src, _diagonal_index(src.shape, offset, dim1, dim2))

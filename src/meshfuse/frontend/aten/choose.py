@@ -1,0 +1,117 @@
+"""Decides, before anything is lowered, which ops we generate and which of their results PyTorch gets to see."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE, Dtypes, overflows
+from meshfuse.frontend.aten.rules import CPU, RULES, aten, known_equal
+from meshfuse.frontend.torch_internals import OpOverload
+from meshfuse.targets import generates_for
+
+_READ_NO_ELEMENTS = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+# Their schemas do not say that the result shares the operand's memory.
+_UNDECLARED_ALIASES = (aten._unsafe_view.default, torch.ops._c10d_functional.wait_tensor.default)
+
+
+def example_of(argument: Any) -> Any:
+    """An argument with each node replaced by the fake value that it had when traced."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for element in value:
+            yield from tensors_in(element)
+
+
+def is_strided(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_update(node: fx.Node) -> bool:
+    """Functionalisation leaves one `copy_` for each input that the program changes."""
+    if node.target is not aten.copy_.default or not _kernels_can_take(node, STORABLE):
+        return False
+    target, value = example_of(node.args[:2])
+    same_type = (target.dtype, target.device) == (value.dtype, value.device) and known_equal(target.shape, value.shape)
+    return same_type and node.all_input_nodes[0].op == "placeholder"
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def may_alias(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target in _UNDECLARED_ALIASES or any(result.alias_info for result in node.target._schema.returns)
+    return bool(list(tensors_in(example_of(node))))
+
+
+def _kernels_can_take(node: fx.Node, dtypes: Dtypes) -> bool:
+    results, operands = list(tensors_in(example_of(node))), list(tensors_in(example_of(node.all_input_nodes)))
+    if not results or results[0].dtype not in dtypes:
+        return False
+    allowed = dtypes | ORDINARY
+    if not all(is_strided(x) and x.dtype in allowed and not x.is_neg() for x in results + operands):
+        return False
+    device = results[0].device
+    placed = results + [operand for operand in operands if operand.dim() > 0 or operand.device != CPU]
+    return all(tensor.device == device for tensor in placed) and generates_for(device)
+
+
+def _has_overflowing_number(node: fx.Node) -> bool:
+    assert isinstance(node.target, OpOverload)
+    parameters = node.target._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
+    scalars = [given.get(parameter.name) for parameter in parameters if "number" in str(parameter.type)]
+    return any(isinstance(scalar, int | float) and overflows(scalar, example_of(node).dtype) for scalar in scalars)
+
+
+def _has_rule(node: fx.Node) -> bool:
+    rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
+    if rule is None or not _kernels_can_take(node, rule.dtypes):
+        return False
+    if rule.converts_numbers and _has_overflowing_number(node):
+        return False
+    return rule.applies is None or rule.applies(*example_of(node.args), **example_of(node.kwargs))
+
+
+class Choices:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.generated: set[fx.Node] = set()
+        self.stored: dict[fx.Node, bool] = {}  # what PyTorch will see, and whether it must be distinct
+        for node in graph.nodes:
+            if node.op == "call_function":
+                self._classify(node)
+        for result in graph.output_node().all_input_nodes:
+            self._expose(result, distinct=True)
+
+    def _classify(self, node: fx.Node) -> None:
+        if node.target is operator.getitem:
+            if node.args[0] in self.generated:
+                self.generated.add(node)
+        elif is_update(node):
+            self._expose(node.all_input_nodes[-1], distinct=True)
+        elif _has_rule(node):
+            self.generated.add(node)
+        elif node.target not in _READ_NO_ELEMENTS:
+            for operand in node.all_input_nodes:
+                self._expose(operand, distinct=mutates(node) or may_alias(node))
+
+    def _expose(self, node: fx.Node, distinct: bool) -> None:
+        """Give the tensor that `node` is a view of the memory that it has in eager."""
+        while node in self.generated:
+            producer: Any = node.args[0] if node.target is operator.getitem else node
+            if producer.target is operator.getitem or not RULES[producer.target].is_view:
+                self.stored[node] = distinct or self.stored.get(node, False)
+                return
+            if node.target is aten.view.dtype:  # our views keep their dtype, so PyTorch has to make this one
+                self.generated.remove(node)
+                distinct = True
+            node = producer.args[0]

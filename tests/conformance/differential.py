@@ -1,0 +1,64 @@
+"""Runs a random program compiled and in eager, and compares everything that a caller can see."""
+
+import warnings
+
+import torch
+from conformance.compare import significant_strides
+from conformance.guarded import GuardedMemory
+from harness import copy_to, device_of, generating_for
+
+import meshfuse
+
+_LARGEST_EXACT_SUM = 2**24
+
+
+def check_program(program, target):
+    """Returns how many of its calls were compared. Eager rejects some, and the sums of others are not exact."""
+    device, memory = device_of(target), GuardedMemory(program.placement)
+    compared = 0
+    with warnings.catch_warnings(action="ignore"), generating_for(target), memory.serving_programs():
+        function = program.function()
+        compiled = meshfuse.jit(function)
+        for extents in program.calls:
+            if not _is_exact_in_eager(program, extents):
+                continue
+            inputs = program.inputs(extents)
+            eagers = [copy_to(device, x).detach() for x in inputs]
+            ours = [memory.copy_of(x) if device == "cpu" else copy_to(device, x).detach() for x in inputs]
+            _compare(program, compiled(*ours), ours, function(*eagers), eagers)
+            memory.assert_intact()
+            memory.release()
+            compared += 1
+    return compared
+
+
+def _is_exact_in_eager(program, extents):
+    try:
+        values = program.function(returning="locals()")(*program.inputs(extents))
+    except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+        return False
+    floats = [value for value in values.values() if value.is_floating_point()]
+    return all(value.double().abs().nansum() < _LARGEST_EXACT_SUM for value in floats)
+
+
+def _compare(program, actual, our_inputs, expected, eagers_inputs):
+    exact, rounded = {"rtol": 0, "atol": 0}, {"rtol": 1e-4, "atol": 1e-5}
+    for names, our_results, eagers_results, tolerances in zip(
+        (program.exact_results, program.rounded_results), actual, expected, (exact, rounded)
+    ):
+        for name, ours, eagers in zip(names, our_results, eagers_results, strict=True):
+            torch.testing.assert_close(ours, eagers, equal_nan=True, msg=f"{name}: {{}}".format, **tolerances)
+            assert significant_strides(ours) == significant_strides(eagers), f"{name} has other strides"
+    for number, (ours, eagers) in enumerate(zip(our_inputs, eagers_inputs)):
+        assert torch.equal(_whole_storage(ours), _whole_storage(eagers)), f"x{number} is left with other values"
+    assert _sharing([*our_inputs, *actual[0]]) == _sharing([*eagers_inputs, *expected[0]]), "other tensors are aliased"
+
+
+def _whole_storage(tensor):
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+def _sharing(tensors):
+    """For each tensor, the first one that has the same storage."""
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
+    return [addresses.index(address) for address in addresses]

@@ -1,0 +1,89 @@
+"""Checks many random programs: `PYTHONPATH=tests python -m conformance.run_programs --programs 20000 failures/`.
+
+Programs run in batches, each with a seed and a process of its own, so that a fault on a guard page ends only its
+batch. A failing program is saved in the folder, to read as text and to load as a pickle.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+import hypothesis
+from conformance.differential import check_program
+from conformance.programs import programs
+
+_BATCH = 250
+
+
+def _save(path, program, problem):
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(program))
+    path.with_suffix(".txt").write_text(f"{program}\n\n{problem}\n")
+
+
+def _forget(path):
+    for suffix in (".pickle", ".txt"):
+        path.with_suffix(suffix).unlink()
+
+
+def _run_batch(seed, count, options, checked, failed):
+    logging.disable(logging.CRITICAL)
+    seen = [()]
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        phases=[hypothesis.Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs())
+    def check(program):
+        # Hypothesis often varies the example before, and nearly the same lines again would teach little.
+        hypothesis.assume(2 * len(set(program.lines).intersection(seen[-1])) < len(program.lines))
+        seen.append(program.lines)
+        path = options.folder / f"{options.target}-{seed}-{len(seen)}"
+        _save(path, program, "The process ended while this ran.")
+        try:
+            checked.value += check_program(program, options.target) > 0
+        except Exception:
+            _save(path, program, traceback.format_exc())
+            checked.value += 1
+            failed.value += 1
+        else:
+            _forget(path)
+
+    check()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--programs", type=int, default=20_000)
+    parser.add_argument("--target", default="cpu", choices=("cpu", "avx2", "portable", "shim", "cuda"))
+    parser.add_argument("--seed", type=int, default=0, help="of the first batch")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+
+    context = multiprocessing.get_context("fork")
+    checked, failed = context.Value("i", 0), context.Value("i", 0)
+    seed = options.seed
+    while checked.value < options.programs:
+        count = min(_BATCH, options.programs - checked.value)
+        child = context.Process(target=_run_batch, args=(seed, count, options, checked, failed), daemon=True)
+        child.start()
+        child.join()
+        if child.exitcode:
+            checked.value += 1
+            failed.value += 1
+        print(f"seed {seed}: {checked.value} programs checked on {options.target}, {failed.value} failed", flush=True)
+        seed += 1
+    return failed.value > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
