@@ -1,6 +1,8 @@
-"""The whole compiler on one page."""
+"""The whole compiler on one page. On a mesh, `graph` is this rank's part of the program: see sharding/."""
 
-from meshfuse.fusion.sweep import fuse
+from meshfuse import progress
+from meshfuse.fusion.sweep import Fusion, fuse
+from meshfuse.graph.collectives import loop_of
 from meshfuse.graph.ir import Graph
 from meshfuse.graph.memory import plan_memory
 from meshfuse.graph.simplify import simplify
@@ -9,15 +11,34 @@ from meshfuse.host import ir as host
 from meshfuse.host.build import build_host_program
 from meshfuse.host.capture import capture_obstacle, mutated_inputs
 from meshfuse.host.memory import insert_frees
+from meshfuse.host.overlap import start_collectives_early
+from meshfuse.host.shares import copy_expiring_shares
+from meshfuse.host.waits import sink_waits
 from meshfuse.program import Program
+from meshfuse.sharding.collective_calls import adopt_functional_collectives
+from meshfuse.sharding.fused_all_reduce import fuse_all_reduces
+from meshfuse.sharding.streams import form_stream_loops
 
 
+@progress.step("fusing")
 def compile_graph(graph: Graph, build: bool = True) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched."""
-    simplified = verify(simplify(verify(graph)))
-    in_memory = verify(plan_memory(simplified))
-    fusion = fuse(in_memory)
-    host_program = host.verify(insert_frees(build_host_program(fusion)))
+    simplified = verify(simplify(adopt_functional_collectives(verify(graph))))
+    in_loops = form_stream_loops(simplified)
+
+    fusion = _fuse(fuse_all_reduces(in_loops))
+    in_memory = fusion.graph
+    bodies = {loop: _fuse(loop.body) for loop in map(loop_of, in_memory.nodes) if loop}
+
+    host_program = build_host_program(fusion, bodies)
+    host_program = copy_expiring_shares(sink_waits(host_program))
+    host_program = host.verify(host.in_every_block(insert_frees, host_program))
+
     program = Program(host_program, capture_obstacle(in_memory), mutated_inputs(in_memory), build)
+    program.graph = in_memory
     program.history = {"graph": graph, "simplified": simplified, "in_memory": in_memory, "fused": fusion}
     return program
+
+
+def _fuse(graph: Graph) -> Fusion:
+    return start_collectives_early(fuse(verify(plan_memory(graph))))

@@ -1,12 +1,15 @@
 """A compiled graph."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
-from meshfuse import targets
+from meshfuse import progress, targets
+from meshfuse.graph.ir import Graph
 from meshfuse.host.emit import emit, kernel_variable
-from meshfuse.host.ir import HostProgram
-from meshfuse.report.report import Report, make_report
+from meshfuse.host.ir import Communicate, HostProgram, walk
+from meshfuse.report import Report, make_report
+from meshfuse.report.profiling import named_in_profiles
 from meshfuse.targets.launch import Launchers
 
 
@@ -18,20 +21,25 @@ class Program:
     ) -> None:
         self.host, self.capture_obstacle, self.mutated_inputs = host, capture_obstacle, mutated_inputs
         self.history: dict[str, object] = {}  # the earlier stages
+        self.graph: Graph | None = None  # as it went into fusion
         self.launchers = [Launchers(each.name, each.kernel, targets.target_for(each.device)) for each in host.kernels]
         self._builds = [each.build(each.typical) for each in self.launchers] if build else []
         emitted = emit(host)
         names = emitted.names | {kernel_variable(host, number): each for number, each in enumerate(self.launchers)}
         exec(compile(emitted.source, "<meshfuse host program>", "exec"), names)
         self.source = emitted.source
-        self.run: Callable[[list[Any]], list[Any]] = names["run"]
+        self.run: Callable[[list[Any]], list[Any]] = named_in_profiles(names["run"])
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if any(isinstance(statement, Communicate) for statement in walk(self.host.statements)):
+            raise pickle.PicklingError("in another process the same group's name may stand for other ranks")
         return Program, (self.host, self.capture_obstacle, self.mutated_inputs)
 
+    @progress.step("building kernels")
     def wait(self) -> None:
-        for build in self._builds:
-            build.result()
+        for number, build in enumerate(self._builds, 1):
+            with progress.step(f"building kernel {number} of {len(self._builds)}"):
+                build.result()
 
     def report_bugs_to(self, on_bug: Callable[[Exception], None]) -> None:
         """`on_bug` gets any failure to compile a variant of a kernel in the middle of a run."""
@@ -41,7 +49,7 @@ class Program:
     on_bug = property(fset=report_bugs_to)
 
     def report(self) -> Report:
-        return make_report(self.host, self.launchers, self.source)
+        return make_report(self.host, self.launchers, self.source, self.graph)
 
     @property
     def stages(self) -> dict[str, str]:

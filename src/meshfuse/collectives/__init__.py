@@ -5,7 +5,8 @@ operations.py  torch.distributed's arguments, turned into contiguous tensors
 transport.py   the algorithms, written once over a window that ranks can write to each other through
 shm/  p2p/     that window in shared memory, and in CUDA peer memory
 net.py         Gloo and NCCL, for everything else
-direct.py      the entrance for compiled programs
+direct.py      a group's transport, for callers that skip torch.distributed
+channel.py     the collectives of compiled programs, on any process group
 launch.py      finding the other ranks
 """
 

@@ -31,11 +31,11 @@ class Transport:
         self.rank = team.rank
         self.size = team.size
         self.share_limit = window.share_limit
+        self.one_step_limit = window.publish_limit if team.size <= 2 else window.one_shot_limit
         self.window = window
         self._team = team
         self._device_index = -1 if window.device.type == "cpu" else window.device.index
         self._is_traced = logger.isEnabledFor(TRACE)
-        self._one_step_limit = window.publish_limit if team.size <= 2 else window.one_shot_limit
         self._kernel = functools.cache(lambda dtype, op: window.compile(reduction_for(dtype, op)))
         self._views: dict[tuple[int, torch.dtype, torch.Size], tuple[Tensor, ...]] = {}
 
@@ -53,7 +53,7 @@ class Transport:
         total = input.nbytes
 
         with self.window as window:
-            if total <= self._one_step_limit:
+            if total <= self.one_step_limit:
                 window.publish(call, source, total)
                 window.combine(kernel, target, source, total)
             elif self.size <= 2:  # where slicing would move no fewer bytes
@@ -173,10 +173,13 @@ class Transport:
     def share(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Every rank's `tensor` in rank order, as views of the window, aligned to 64 bytes.
 
-        They are for reading only, and are valid until this rank's next collective on the group.
+        They are for reading only, and are valid until this rank's next collective on the group. Up to
+        `one_step_limit` bytes this is the first half of a summing `all_reduce`, which a peer may call instead.
         """
-        call = self._begin("share", tensor)
         nbytes = tensor.nbytes
+        call = (
+            self._begin("all_reduce", tensor, "sum") if nbytes <= self.one_step_limit else self._begin("share", tensor)
+        )
         if nbytes > self.share_limit:
             raise ValueError(f"share takes at most {self.share_limit} bytes, but the tensor has {nbytes}")
         with self.window as window:

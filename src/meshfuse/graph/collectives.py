@@ -1,9 +1,9 @@
-"""How one rank's graph holds communication and stream annotations.
+"""How one rank's graph holds communication and streams.
 
 A collective is a `Call` whose target is a `Collective`, so it keeps its order and is never dropped. On a process
-group there are only four, all on dense tensors whose first dim, written g below, counts the group's ranks:
+group there are only these, all on dense tensors whose first dim, written g below, counts the group's ranks:
 
-    all_reduce   x -> x        reduce_scatter   g x -> x
+    all_reduce   x -> x        reduce_scatter   g x -> x        broadcast   x -> x
     all_gather   x -> g x      all_to_all       g x -> g x
 
 Other dims, uneven pieces and mesh order are views and cats around those, which fuse into the neighbouring kernels.
@@ -12,16 +12,18 @@ Between meshes there is no group, and every kind is a batch of sends and receive
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
+import torch
 import torch.distributed as dist
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.ir import Call, Node, Op, Operand, Result, Shape, TensorType, positions
+from meshfuse.graph.ir import Call, Graph, Node, Op, Operand, Result, Shape, TensorType, positions
 from meshfuse.graph.layout import dense_strides, layout_of
-from meshfuse.graph.symbolic import Size
+from meshfuse.graph.symbolic import Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,31 @@ class Stream(Op):
     chunks: int
     # Each rank spreads the cut through its own graph. Only if those are alike will they cut the same collectives.
     ranks_are_alike: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class StreamLoop:
+    """The target of a `Call` that runs `body` once for each chunk of range(extent).
+
+    The body's inputs are views: first of each of the call's results, which it fills, and then of each operand.
+    Its sizes may use the chunk's `number`, `start` and `length`.
+    """
+
+    body: Graph
+    offsets: tuple[Size | None, ...]  # of those views; None for an operand that is taken as it is
+    extent: Size
+    chunks: int
+    device: torch.device
+
+    NUMBER = Symbol("number", 0, hint=0)
+    START = Symbol("start", 0, hint=0)
+
+    @staticmethod
+    def length(hint: int = 1) -> Symbol:
+        return Symbol("length", 1, hint)
+
+    def __str__(self) -> str:
+        return f"in {self.chunks} chunks of {self.extent}:\n{textwrap.indent(str(self.body), '    ')}\n  of "
 
 
 @dataclass(frozen=True)
@@ -66,8 +93,11 @@ class Collective:
     # With no group: the rank that each operand goes to, and the rank that each result comes from.
     receivers: tuple[int, ...] = ()
     senders: tuple[int, ...] = ()
+    # For an all-to-all of unequal parts: the elements that come from each rank, and those that go to each.
+    counts: tuple[tuple[int, ...], ...] = ()
     # An all-reduce whose results are every rank's operand, for the kernel that follows to combine.
     is_fused: bool = False
+    reason: str = field(default="", compare=False)  # why it is needed, for reports
 
     def __str__(self) -> str:
         return self.kind
@@ -77,6 +107,11 @@ def collective_of(node: Node) -> Collective | None:
     """The collective that a node calls, if it does."""
     is_collective = isinstance(node.op, Call) and isinstance(node.op.target, Collective)
     return node.op.target if is_collective else None  # type: ignore[attr-defined]
+
+
+def loop_of(node: Node) -> StreamLoop | None:
+    is_loop = isinstance(node.op, Call) and isinstance(node.op.target, StreamLoop)
+    return node.op.target if is_loop else None  # type: ignore[attr-defined]
 
 
 def stream(x: Tensor, dim: int, chunks: int, ranks_are_alike: bool = True) -> Tensor:
@@ -155,7 +190,7 @@ def transfer(
 
 
 def on_group(collective: Collective, x: Tensor) -> Tensor:
-    """One of the four collectives at the top of this file, in the group's order."""
+    """One of the collectives at the top of this file, in the group's order."""
     shapes = {"all_gather": (collective.team.size, *x.shape), "reduce_scatter": x.shape[1:]}
     type = replace(x.type, shape=shapes.get(collective.kind, x.shape))
     return communicate(x.builder, collective, [x], [type])[0]
@@ -175,11 +210,14 @@ def communicate(
 
 def dense(x: Tensor) -> Tensor:
     """In memory, row-major and with no gaps, which is the one layout that all ranks are sure to agree on."""
-    layout = layout_of(x.node)
-    is_dense = layout is not None and all(
-        extent == 1 or ours == wanted for extent, ours, wanted in zip(x.shape, layout.strides, dense_strides(x.shape))
+    return x if is_dense(x.node) else x.stored()
+
+
+def is_dense(node: Node) -> bool:
+    layout, shape = layout_of(node), node.shape
+    return layout is not None and all(
+        extent == 1 or ours == wanted for extent, ours, wanted in zip(shape, layout.strides, dense_strides(shape))
     )
-    return x if is_dense else x.stored()
 
 
 def _longest(extents: Sequence[Size]) -> Size:

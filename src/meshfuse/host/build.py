@@ -1,7 +1,8 @@
 """Turns the steps that fusion leaves into a host program."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,14 +10,18 @@ from torch import fx
 
 from meshfuse.fusion.sweep import Fusion, Step
 from meshfuse.graph import ir as graph
+from meshfuse.graph.collectives import Collective, StreamLoop
 from meshfuse.graph.ir import Node, Origin, Shape
 from meshfuse.graph.layout import layout_of
-from meshfuse.graph.symbolic import Expr
+from meshfuse.graph.symbolic import Expr, larger, total
+from meshfuse.host.homes import MATMULS, find_homes, is_all_of_its_base
 from meshfuse.host.ir import (
     Allocate,
     Call,
+    Communicate,
     HostProgram,
     Launch,
+    Loop,
     NamedKernel,
     Number,
     Op,
@@ -26,6 +31,7 @@ from meshfuse.host.ir import (
     Return,
     Statement,
     Take,
+    Wait,
 )
 from meshfuse.host.sizes import SizeBinder
 from meshfuse.kernel.canonical import canonicalize
@@ -35,11 +41,12 @@ from meshfuse.kernel.scalars import Buffer
 _OPS_IN_A_NAME = 4
 _UNREMARKABLE_OPS = ("to_copy", "clone", "convert_element_type", "getitem", "view", "unsafe_view")
 # Their results are always dense and row-major.
-_PREDICTABLE_OPS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.randint.low")
+_PREDICTABLE_OPS = (*MATMULS, "aten.randint.low")
 
 
-def build_host_program(fusion: Fusion) -> HostProgram:
-    return _HostBuilder(fusion).build()
+def build_host_program(fusion: Fusion, bodies: Mapping[StreamLoop, Fusion]) -> HostProgram:
+    """Each collective is followed at once by its wait."""
+    return _HostBuilder(fusion, bodies).build()
 
 
 def _kernel_name(origins: Sequence[Origin]) -> str:
@@ -53,8 +60,10 @@ def _kernel_name(origins: Sequence[Origin]) -> str:
 
 
 class _HostBuilder:
-    def __init__(self, fusion: Fusion) -> None:
-        self.fusion = fusion
+    def __init__(self, fusion: Fusion, bodies: Mapping[StreamLoop, Fusion], unfilled: Collection[Node] = ()) -> None:
+        self.fusion, self.bodies = fusion, bodies
+        self.homes = find_homes(fusion.graph, unfilled)
+        self.prefix = ""  # of every name
         self.statements: list[Statement] = []
         self.sizes = SizeBinder(self.statements)
         self.names: dict[Node, str] = {}
@@ -66,15 +75,10 @@ class _HostBuilder:
 
     def build(self) -> HostProgram:
         inputs = self.fusion.graph.inputs
-        self.names.update({node: f"arg{number}" for number, node in enumerate(inputs)})
+        self.names.update({node: f"{self.prefix}arg{number}" for number, node in enumerate(inputs)})
         self.sizes.learn_from((node, self.names[node]) for node in inputs)
         for step in self.fusion.steps:
-            if step.kernel:
-                self._launch(step, step.kernel)
-            elif isinstance(step.nodes[0].op, graph.Call):
-                self._call(step.nodes[0], step.nodes[0].op)
-            else:
-                self._name(step.nodes[0])
+            self._step(step)
         returned = [
             self._ref(o.value, o.strides) if isinstance(o.value, Node) else o.value for o in self.fusion.graph.outputs
         ]
@@ -83,14 +87,32 @@ class _HostBuilder:
         kernels = tuple(kernel for _, kernel in self.kernels.values())
         return HostProgram(tuple(self.names[node] for node in inputs), self.constants, kernels, tuple(self.statements))
 
+    def _step(self, step: Step) -> None:
+        node = step.nodes[0]
+        match node.op:
+            case graph.Write() if node in self.homes:
+                pass  # the value is there already
+            case _ if step.kernel:
+                self._launch(step, step.kernel)
+            case graph.Call(Collective() as collective):
+                self._communicate(node, collective)
+            case graph.Call(StreamLoop() as loop):
+                self._loop(node, loop)
+            case graph.Call() as call:
+                self._call(node, call)
+            case _:
+                self._name(node)
+
     def _fresh_name(self, node: Node) -> str:
-        self.names[node] = f"t{len(self.names)}"
+        self.names[node] = f"{self.prefix}t{len(self.names)}"
         return self.names[node]
 
     def _name(self, node: Node) -> str:
         """The name of a node's memory, which is allocated when it is first named."""
         if node in self.fusion.placed:
             node = self.fusion.owners[self.fusion.placed[node].buffer]
+        while node in self.homes:
+            node = self.homes[node]
         if node not in self.names:
             if isinstance(node.op, graph.HostScalar):
                 return self._name(node.inputs[0])
@@ -110,7 +132,7 @@ class _HostBuilder:
         if eager_strides is not None:
             is_free = [extent == 1 or node.numel == 0 for extent in node.shape]
             strides = tuple(eager if free else ours for free, eager, ours in zip(is_free, eager_strides, strides))
-        if node is node.base and strides == layout.strides:
+        if node is node.base and strides == layout.strides and node not in self.homes:
             return Ref(self._name(node))
         self.sizes.require((*node.shape, *strides, layout.offset))
         return Ref(self._name(node.base), (node.shape, strides, layout.offset))
@@ -141,9 +163,39 @@ class _HostBuilder:
             if other.current in self.launch_numbers
         }
         self.launch_numbers[step] = len(self.launch_numbers)
-        self.statements.append(
-            Launch(self.kernels[key][0], tuple(canonical.sizes), tuple(arguments), origins, tuple(cuts.items()))
+        number, sizes = self.kernels[key][0], tuple(canonical.sizes)
+        overwrites = any(isinstance(node.op, graph.Write) for node in step.nodes)
+        self.statements.append(Launch(number, sizes, tuple(arguments), origins, tuple(cuts.items()), overwrites))
+
+    def _communicate(self, node: Node, collective: Collective) -> None:
+        results = self.users[node]
+        sent, received = (total(n.numel * n.dtype.itemsize for n in nodes) for nodes in (node.inputs, results))
+        if collective.is_fused:
+            names, work, nbytes = tuple(map(self._fresh_name, results)), None, sent
+        else:
+            names, work = tuple(map(self._name, results)), self._fresh_name(node)
+            nbytes = larger(sent, received) if collective.team.group else sent + received
+        # A collective ignores shapes, so all of a tensor's memory needs no view.
+        operands = tuple(Ref(self._name(x.base)) if is_all_of_its_base(x) else self._ref(x) for x in node.inputs)
+        self.statements.append(Communicate(collective, operands, names, work, nbytes, node.origin))
+        if work:
+            self.statements.append(Wait(work, tuple(operand.name for operand in operands), names))
+
+    def _loop(self, node: Node, loop: StreamLoop) -> None:
+        wholes = [self._name(whole) for whole in (*self.users[node], *node.inputs)]
+        chunks = self.bodies[loop].graph.inputs
+        arguments = tuple(
+            Ref(whole) if offset is None else Ref(whole, (chunk.shape, self.bodies[loop].placed[chunk].strides, offset))
+            for whole, chunk, offset in zip(wholes, chunks, loop.offsets, strict=True)
         )
+        inner = _HostBuilder(self.bodies[loop], {}, unfilled=chunks[: len(self.users[node])])
+        inner.prefix, inner.kernels, inner.launch_numbers = "chunk_", self.kernels, self.launch_numbers
+        in_views = [size for ref in arguments if ref.view for size in (*ref.view[0], *ref.view[1], ref.view[2])]
+        self.sizes.bound |= {loop.NUMBER, loop.START, loop.length()}
+        self.sizes.require([loop.extent, *in_views])
+        inner.sizes.bound = set(self.sizes.bound)
+        body = replace(inner.build(), kernels=())
+        self.statements.append(Loop(body, arguments, loop.extent, loop.chunks, loop.device, node.origin))
 
     def _call(self, node: Node, call: graph.Call) -> None:
         operands = tuple(self._ref(operand) for operand in node.inputs)
@@ -158,9 +210,14 @@ class _HostBuilder:
             if hasattr(call.target, "_schema")
             else call.target
         )
-        name = self._fresh_name(node)
-        self.statements.append(Call(name, target, args, dict(kwargs), operands, node.origin, call.is_listed))
         results = [(result, result.op) for result in self.users[node] if isinstance(result.op, graph.Result)]
+        if results and (home := self.homes.get(product := results[0][0])):
+            out = self._ref(home if home.shape == product.shape else product)
+            kwargs, operands = {**kwargs, "out": out}, (*operands, out)
+        name = self._fresh_name(node)
+        self.statements.append(
+            Call(name, target, args, dict(kwargs), operands, node.origin, call.is_listed, call.mutates)
+        )
         for result, op in results:
             if op.path:
                 self.statements.append(Take(self._fresh_name(result), name, op.path))

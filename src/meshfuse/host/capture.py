@@ -2,6 +2,7 @@
 
 import torch
 
+from meshfuse.graph.collectives import loop_of
 from meshfuse.graph.ir import Call, Graph, Input, Result, Write
 from meshfuse.graph.symbolic import leaves_of
 
@@ -16,6 +17,8 @@ def capture_obstacle(graph: Graph) -> str | None:
             known_sizes |= symbols | leaves_of(node.op.value or 0)
         if isinstance(node.op, Result) and not symbols <= known_sizes:
             return f"the size of the result of {node.origin.op} depends on data"
+        if (loop := loop_of(node)) and (obstacle := capture_obstacle(loop.body)):
+            return obstacle
         if isinstance(node.op, Call) and node.op.is_listed:
             tags = getattr(node.op.target, "tags", _SYNCHRONIZING_TAGS)
             if any(tag in tags for tag in _SYNCHRONIZING_TAGS) and node.origin.op != "aten.index.Tensor":

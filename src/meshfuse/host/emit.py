@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.collectives.channel import channel_for
 from meshfuse.graph.ir import Shape
 from meshfuse.graph.symbolic import Expr, hint, product
 from meshfuse.host import runtime
@@ -14,9 +15,11 @@ from meshfuse.host.ir import (
     Allocate,
     BindSize,
     Call,
+    Communicate,
     Free,
     HostProgram,
     Launch,
+    Loop,
     Number,
     Op,
     Pointer,
@@ -25,6 +28,8 @@ from meshfuse.host.ir import (
     Return,
     Statement,
     Take,
+    Wait,
+    walk,
 )
 
 # torch's own bindings take half the time of a call through the op registry.
@@ -54,10 +59,8 @@ class _Emitter:
         self.program = program
         self.names: dict[str, Any] = {**runtime.NAMES, **program.constants}
         self.ops: dict[Op, str] = {}
-        gpus = (
-            s.type.device.index for s in program.statements if isinstance(s, Allocate) and s.type.device.type == "cuda"
-        )
-        self.gpu = next(gpus, None)
+        devices = (statement.type.device for statement in walk(program.statements) if isinstance(statement, Allocate))
+        self.gpu = next((device.index for device in devices if device.type == "cuda"), None)
 
     def emit(self) -> Emitted:
         body = []
@@ -84,10 +87,36 @@ class _Emitter:
                 yield f"{name} = {source}" + "".join(f"[{step}]" for step in path)
             case Restride(name, strides):
                 yield f"if {name}.stride() != {_tuple(strides)}: {name} = restrided({name}, {_tuple(strides)})"
+            case Communicate():
+                yield self.communication(statement)
+            case Wait(work):
+                yield f"{work}.wait()"
+            case Loop():
+                yield from self.loop(statement)
             case Free(names):
                 yield f"del {', '.join(names)}"
             case Return(values):
                 yield f"return {self.value(list(values))}"
+
+    def communication(self, statement: Communicate) -> str:
+        channel = self.constant(channel_for(statement.collective), statement.collective.kind)
+        operands = [self.value(operand) for operand in statement.operands]
+        if statement.collective.is_fused:
+            method = "share_copies" if statement.copies else "share"
+            return f"{', '.join(statement.results)} = {channel}.{method}({operands[0]})"
+        tensors = ", ".join([*statement.results, *operands])
+        return f"{statement.work} = {channel}.start({tensors})" if statement.work else f"{channel}.run({tensors})"
+
+    def loop(self, loop: Loop) -> Iterator[str]:
+        """The body is a generator: see `lanes`."""
+        body = [f"{name} = {self.value(view)}" for name, view in zip(loop.body.arguments, loop.arguments)]
+        *statements, _ = loop.body.statements  # it returns nothing
+        for statement in statements:
+            body += ["yield"] * isinstance(statement, Wait) + list(self.lines(statement))
+        yield "def chunk(number, start, length):"
+        yield from (f"    {line}" for line in body + ["yield"] * ("yield" not in body))
+        gpu = f", gpu={loop.device.index}" if loop.device.type == "cuda" else ""
+        yield f"for_chunks(chunk, {loop.extent}, {loop.chunks}{gpu})"
 
     def allocation(self, statement: Allocate) -> str:
         type = statement.type

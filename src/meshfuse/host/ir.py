@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from meshfuse.graph.collectives import Collective
 from meshfuse.graph.ir import Origin, Shape, TensorType
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
@@ -86,6 +88,7 @@ class Launch(Statement):
     arguments: tuple[Pointer | Number, ...]
     origins: tuple[Origin, ...]
     cuts: tuple[tuple[int, str], ...]  # earlier launches that it reads from, counted from 0, and why they are apart
+    overwrites: bool = False  # it writes to a tensor that had a value before
 
     @property
     def reads(self) -> list[str]:
@@ -101,6 +104,7 @@ class Call(Statement):
     operands: tuple[Ref, ...]
     origin: Origin
     is_listed: bool
+    overwrites: bool = False
 
     @property
     def reads(self) -> list[str]:
@@ -141,6 +145,60 @@ class Restride(Statement):
 
 
 @dataclass(frozen=True)
+class Communicate(Statement):
+    """Starts a collective, or with no `work` to wait for runs it to its end.
+
+    It fills `results`, which exist already. Those of a fused all-reduce are new: they are views of the transport's
+    memory, or copies if they must outlast the next collective.
+    """
+
+    collective: Collective
+    operands: tuple[Ref, ...]
+    results: tuple[str, ...]
+    work: str | None
+    nbytes: Size
+    origin: Origin
+    copies: bool = False
+
+    @property
+    def reads(self) -> list[str]:
+        return [*(operand.name for operand in self.operands), *(() if self.collective.is_fused else self.results)]
+
+    @property
+    def defines(self) -> list[str]:
+        return list(self.results) if self.collective.is_fused else [self.work] if self.work else []
+
+
+@dataclass(frozen=True)
+class Wait(Statement):
+    """Until here a collective may use its tensors, so they count as read."""
+
+    work: str
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.work, *self.operands, *self.results]
+
+
+@dataclass(frozen=True)
+class Loop(Statement):
+    """Runs `body` for each chunk of range(extent). On a GPU it forks worker streams first, and joins them last."""
+
+    body: HostProgram  # it launches the outer program's kernels, and sees its sizes
+    arguments: tuple[Ref, ...]  # the body's, as one chunk's views
+    extent: Size
+    chunks: int
+    device: torch.device
+    origin: Origin
+
+    @property
+    def reads(self) -> list[str]:
+        return [argument.name for argument in self.arguments]
+
+
+@dataclass(frozen=True)
 class Free(Statement):
     names: tuple[str, ...]
 
@@ -169,11 +227,27 @@ class HostProgram:
     statements: tuple[Statement, ...]
 
 
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, those inside loops included."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body.statements)
+
+
+def in_every_block(transform: Callable[[HostProgram], HostProgram], program: HostProgram) -> HostProgram:
+    """Applies a pass to the body of each loop, and to the program around them."""
+    statements = (replace(s, body=transform(s.body)) if isinstance(s, Loop) else s for s in program.statements)
+    return transform(replace(program, statements=tuple(statements)))
+
+
 def verify(program: HostProgram) -> HostProgram:
     live = {*program.arguments, *program.constants}
     for statement in program.statements:
         if missing := set(statement.reads) - live:
             raise AssertionError(f"{statement} uses {sorted(missing)}, which are freed or not yet defined")
+        if isinstance(statement, Loop):
+            verify(statement.body)
         live.update(statement.defines)
         live.difference_update(statement.names if isinstance(statement, Free) else ())
     return program

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from meshfuse.host.lanes import for_chunks
+
 _guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
 _HUGE_PAGE = 2 << 20
 LARGE_ALLOCATION = 2 * _HUGE_PAGE
@@ -52,6 +54,7 @@ NAMES: dict[str, Any] = {
     "empty_in_huge_pages": empty_in_huge_pages,
     "view": _guards._reinterpret_tensor,
     "restrided": restrided,
+    "for_chunks": for_chunks,
     "on_device": on_device,
     "current_device": getattr(torch._C, "_cuda_getDevice", None),
 }

@@ -14,6 +14,7 @@ BLOCKS = 32
 THREADS = 512
 FIRST_INBOX = 16 << 10
 INBOX_BYTES = 4 << 20
+ONE_SHOT_BYTES = 256 << 10
 
 _ELEMENTS = {
     torch.float16: "Half",

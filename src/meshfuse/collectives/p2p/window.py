@@ -13,7 +13,7 @@ from meshfuse.collectives.call import OPS, Call
 from meshfuse.collectives.p2p import kernels
 from meshfuse.collectives.p2p.faults import Faults
 from meshfuse.collectives.p2p.gpu import Gpu
-from meshfuse.collectives.p2p.kernels import BLOCKS, FIRST_INBOX, INBOX_BYTES, THREADS
+from meshfuse.collectives.p2p.kernels import BLOCKS, FIRST_INBOX, INBOX_BYTES, ONE_SHOT_BYTES, THREADS
 from meshfuse.collectives.reductions import Reduction
 from meshfuse.collectives.team import Team
 from meshfuse.collectives.window import Job, Piece
@@ -28,7 +28,7 @@ _BYTES_PER_BLOCK = 16 * THREADS
 
 class PeerWindow:
     name = "P2P"
-    one_shot_limit = 256 << 10
+    one_shot_limit = ONE_SHOT_BYTES
     share_limit = publish_limit = deal_limit = INBOX_BYTES
 
     def __init__(self, team: Team, gpu: Gpu) -> None:

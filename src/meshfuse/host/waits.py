@@ -1,0 +1,52 @@
+"""Moves each wait down to where its collective's result is first needed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Return, Statement, Wait, in_every_block
+
+# A collective in flight keeps its operand alive, and that may be a whole gradient of which a piece is wanted.
+_MOST_IN_FLIGHT = 4
+
+
+def sink_waits(program: HostProgram) -> HostProgram:
+    """A collective with nothing to overlap becomes a blocking call. In a loop there is always the next chunk."""
+    sunk = in_every_block(lambda block: replace(block, statements=tuple(_with_late_waits(block.statements))), program)
+    return replace(sunk, statements=_blocking_where_idle(sunk.statements))
+
+
+def _with_late_waits(statements: tuple[Statement, ...]) -> Iterator[Statement]:
+    in_flight: list[Wait] = []
+    for statement in statements:
+        if isinstance(statement, Wait):
+            in_flight.append(statement)
+            continue
+        due = [wait for wait in in_flight if _must_follow(statement, wait)]
+        if isinstance(statement, Communicate) and not due and len(in_flight) >= _MOST_IN_FLIGHT:
+            due = in_flight[:1]
+        in_flight = [wait for wait in in_flight if wait not in due]
+        yield from due
+        yield statement
+
+
+def _must_follow(statement: Statement, wait: Wait) -> bool:
+    # An operand may be a view of whatever is overwritten.
+    overwrites = isinstance(statement, Launch | Call) and statement.overwrites
+    return overwrites or isinstance(statement, Return) or not set(wait.results).isdisjoint(statement.reads)
+
+
+def _blocking_where_idle(statements: tuple[Statement, ...]) -> tuple[Statement, ...]:
+    work_done = 0
+    started: dict[str | None, int] = {}
+    idle: set[str | None] = set()
+    for statement in statements:
+        work_done += isinstance(statement, Launch | Call | Loop | Communicate)
+        if isinstance(statement, Communicate):
+            started[statement.work] = work_done
+        elif isinstance(statement, Wait) and started[statement.work] == work_done:
+            idle.add(statement.work)
+    return tuple(
+        replace(statement, work=None) if isinstance(statement, Communicate) and statement.work in idle else statement
+        for statement in statements
+        if not (isinstance(statement, Wait) and statement.work in idle)
+    )

@@ -1,0 +1,1 @@
+"""From one program at global shapes to this rank's: shardings, collectives and stream loops."""
