@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import meshfuse
+from meshfuse.report.text import overview
 
 _HEAD_WIDTH = 64
 _TIMED_CALLS = 15
@@ -44,8 +45,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-@torch.no_grad()
-def run(_options: argparse.Namespace) -> int:
+def example() -> tuple[Block, list[Tensor]]:
+    """A block and its arguments, on the GPU if there is one."""
     if torch.cuda.is_available():
         device, dtype, shape = torch.device("cuda"), torch.bfloat16, (16, 1024, 1024)
     else:
@@ -54,10 +55,15 @@ def run(_options: argparse.Namespace) -> int:
     block = Block(width=shape[-1]).to(device, dtype)
     frequencies = 10_000 ** -torch.linspace(0, 1, _HEAD_WIDTH // 2)
     angles = torch.outer(torch.arange(shape[1]), frequencies).repeat(1, 2)
-    args = [tensor.to(device, dtype) for tensor in (torch.randn(shape), angles.cos(), angles.sin())]
-    print(f"A transformer block on {device}, with a {dtype} input of {list(shape)}\n")
+    return block, [tensor.to(device, dtype) for tensor in (torch.randn(shape), angles.cos(), angles.sin())]
 
-    print(meshfuse.explain(block, *args), end="\n\n")
+
+@torch.no_grad()
+def run(_options: argparse.Namespace) -> int:
+    block, args = example()
+    print(f"A transformer block on {args[0].device}, with a {args[0].dtype} input of {list(args[0].shape)}\n")
+
+    print(overview(meshfuse.explain(block, *args)), end="\n\n")
     compiled = meshfuse.jit(block)
 
     exact = copy.deepcopy(block).double()(*[tensor.double() for tensor in args])

@@ -1,12 +1,13 @@
-"""`MESHFUSE_DUMP=folder`: every stage of every graph, as text."""
+"""`MESHFUSE_DUMP=folder`: every stage of every graph, as text, and its report."""
 
 import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import fx
+
+from meshfuse.program import Program
 
 _numbers = itertools.count()
 
@@ -16,12 +17,14 @@ class Dump:
     folder: Path
 
     def write(self, name: str, text: str) -> None:
-        (self.folder / f"{name}.txt").write_text(text + "\n", encoding="utf-8")
+        (self.folder / f"{name}.txt").write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
-    def write_program(self, program: Any) -> None:
+    def write_program(self, program: Program) -> None:
         for number, (stage, text) in enumerate(program.stages.items(), start=1):
             self.write(f"{number:02}-{stage}", text)
-        self.write("report", str(program.report()))
+        report = program.report()
+        self.write("report", str(report))
+        report.save_html(self.folder / "report.html")
 
 
 def dump_root() -> str:

@@ -1,5 +1,5 @@
 """What the compiler did with a program."""
 
-from meshfuse.report.report import Report
+from meshfuse.report.report import Report, make_report
 
-__all__ = ["Report"]
+__all__ = ["Report", "make_report"]

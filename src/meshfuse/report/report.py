@@ -2,71 +2,65 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from meshfuse.graph.ir import Origin
-from meshfuse.graph.symbolic import hint
-from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Op, walk
+from meshfuse.graph.ir import Graph
+from meshfuse.host.ir import HostProgram
+from meshfuse.report.collect import collect_steps
+from meshfuse.report.page import as_html
+from meshfuse.report.steps import CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
+from meshfuse.report.text import as_text
+from meshfuse.report.traffic import eager_bytes
 from meshfuse.targets.launch import Launchers
 
-_LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention)(_\w*)?\.")
 
-
-@dataclass(frozen=True)
-class KernelReport:
-    name: str
-    source: str
-    schedule: str
-    origins: tuple[Origin, ...]
-    cuts: tuple[tuple[int, str], ...]
-
-
-@dataclass(frozen=True)
-class CollectiveReport:
-    kind: str
-    team: tuple[int, ...]
-    root: int | None
-    nbytes: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
-    kernels: list[KernelReport]
-    library_calls: list[str]
-    fallbacks: list[str]
-    collectives: list[CollectiveReport]
+    """What one rank runs for a program, with each launch site listed once. Print it, or `save_html` it."""
+
+    steps: tuple[Step, ...]
+    eager_nbytes: int  # moved by the ops in the kernels, if they were run one by one
     host_program: str
     backward: Report | None = None
 
-    def __str__(self) -> str:
-        lines = []
-        for number, kernel in enumerate(self.kernels):
-            lines += [f"kernel {number}: {kernel.name}", f"  schedule: {kernel.schedule}"]
-            lines += [f"  {line}" for line in dict.fromkeys(map(str, kernel.origins))]
-            lines += [f"  apart from kernel {other}: {reason}" for other, reason in kernel.cuts]
-        lines += [f"library call: {name}" for name in self.library_calls]
-        lines += [f"fallback: {name}" for name in self.fallbacks]
-        lines += ["", self.host_program]
-        return "\n".join(lines + (["backward:", str(self.backward)] if self.backward else []))
+    @property
+    def kernels(self) -> list[KernelStep]:
+        """The generated kernels, each with its `source`."""
+        return [step for step in self.steps if isinstance(step, KernelStep)]
+
+    @property
+    def library_calls(self) -> list[str]:
+        """The ATen names of the matmul, convolution and attention calls."""
+        return [step.name for step in self.steps if isinstance(step, LibraryStep)]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The names of the other ops that run through PyTorch."""
+        return [step.name for step in self.steps if isinstance(step, FallbackStep)]
+
+    @property
+    def collectives(self) -> list[CollectiveStep]:
+        """The communication, each with its `kind`, `team`, `root` and `nbytes`."""
+        return [step for step in self.steps if isinstance(step, CollectiveStep)]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page, with the graph drawn and the sources beside it."""
+        # A file's name need not be valid UTF-8.
+        Path(path).write_text(as_html(self), encoding="utf-8", errors="backslashreplace")
+
+    def __repr__(self) -> str:
+        return as_text(self)
 
 
-def make_report(program: HostProgram, launchers: Sequence[Launchers], host_source: str, graph: object = None) -> Report:
-    sources = [each.target.emit(each.name, each.typical) for each in launchers]
-    kernels, calls, collectives = [], [], []
-    for statement in walk(program.statements):
-        if isinstance(statement, Launch):
-            each, source = launchers[statement.kernel], sources[statement.kernel]
-            schedule = ", then ".join(str(schedule) for _, schedule in each.typical.launches)
-            kernels.append(
-                KernelReport(each.name, source.prelude + source.text, schedule, statement.origins, statement.cuts)
-            )
-        elif isinstance(statement, Call) and statement.is_listed:
-            calls.append(str(statement.target) if isinstance(statement.target, Op) else statement.origin.op)
-        elif isinstance(statement, Communicate):
-            sent = statement.collective
-            collectives.append(CollectiveReport(sent.kind, tuple(sent.team.ranks), sent.root, hint(statement.nbytes)))
-    fallbacks = [name for name in calls if not _LIBRARY_OPS.match(name)]
-    library_calls = [name for name in calls if _LIBRARY_OPS.match(name)]
-    return Report(kernels, library_calls, fallbacks, collectives, host_source)
+def make_report(
+    program: HostProgram, launchers: Sequence[Launchers], host_source: str, graph: Graph | None = None
+) -> Report:
+    """`graph` is what was fused. Without it, eager's bytes are not counted."""
+    moved = eager_bytes(graph) if graph else {}
+    steps = collect_steps(program, launchers, moved)
+    # An op that is computed again in a second kernel runs only once in eager.
+    fused = {origin for step in steps if isinstance(step, KernelStep) for origin in step.origins}
+    return Report(tuple(steps), sum(moved.get(origin, 0) for origin in fused), host_source)

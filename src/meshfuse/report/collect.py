@@ -1,0 +1,137 @@
+"""Reads the steps off a host program, and finds which step made what each one reads."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from meshfuse.graph.ir import Origin
+from meshfuse.graph.symbolic import hint
+from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Op, Ref, Statement, Take
+from meshfuse.report.steps import CollectiveStep, Cut, FallbackStep, KernelStep, LibraryStep, Step
+from meshfuse.report.traffic import kernel_bytes
+from meshfuse.targets.launch import Launchers
+
+_LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention)(_\w*)?\.")
+_NEVER_FUSED: dict[type[Step], str] = {
+    LibraryStep: "a library call is not fused",
+    FallbackStep: "a fallback is not fused",
+    CollectiveStep: "a collective is not fused",
+}
+
+
+def collect_steps(
+    program: HostProgram, launchers: Sequence[Launchers], eager_bytes: Mapping[Origin, int]
+) -> list[Step]:
+    collector = _Collector(launchers, eager_bytes)
+    collector.visit(program.statements, chunks=None)
+    return collector.steps
+
+
+class _Collector:
+    def __init__(self, launchers: Sequence[Launchers], eager_bytes: Mapping[Origin, int]) -> None:
+        self.launchers, self.eager_bytes = launchers, eager_bytes
+        self.sources = [each.target.emit(each.name, each.typical) for each in launchers]
+        self.steps: list[Step] = []
+        self.launch_steps: list[int] = []  # the number of each launch's step
+        self.writers: dict[str, set[int]] = defaultdict(set)  # by the name of a tensor; its views share the set
+
+    def visit(self, statements: Sequence[Statement], chunks: int | None) -> None:
+        for statement in statements:
+            match statement:
+                case Launch():
+                    self._launch(statement, chunks)
+                case Call():
+                    self._call(statement, chunks)
+                case Communicate():
+                    self._communicate(statement, chunks)
+                case Take(name, source):
+                    self.writers[name] = set(self.writers[source])
+                case Loop(body, arguments):
+                    for chunk, whole in zip(body.arguments, arguments):
+                        self.writers[chunk] = self.writers[whole.name]
+                    self.visit(body.statements, statement.chunks)
+                    for inner in body.statements:  # the next loop uses the same names
+                        for name in inner.defines:
+                            self.writers.pop(name, None)
+
+    def _launch(self, launch: Launch, chunks: int | None) -> None:
+        launchers, source = self.launchers[launch.kernel], self.sources[launch.kernel]
+        kernel = launchers.kernel
+        names = {buffer: argument.name for buffer, argument in zip(kernel.buffers, launch.arguments)}
+        refusals = {self.launch_steps[other]: reason for other, reason in launch.cuts}
+        self.launch_steps.append(len(self.steps) + 1)
+        self._add(
+            KernelStep,
+            reads=[names[load.buffer] for load in kernel.loads],
+            writes=[names[store.buffer] for store in kernel.stores],
+            refusals=refusals,
+            chunks=chunks,
+            name=launchers.name,
+            origins=launch.origins,
+            source=source.prelude + source.text,
+            kernel=kernel,
+            schedule=", then ".join(str(schedule) for _, schedule in launchers.typical.launches),
+            nbytes=kernel_bytes(kernel, launch.sizes) * (chunks or 1),
+            eager_nbytes=sum(self.eager_bytes.get(origin, 0) for origin in launch.origins),
+        )
+
+    def _call(self, call: Call, chunks: int | None) -> None:
+        out = call.kwargs.get("out")
+        reads = [operand.name for operand in call.operands if operand is not out]
+        if not call.is_listed:
+            self.writers[call.name] = self._writers_of(reads)
+            return
+        name = str(call.target) if isinstance(call.target, Op) else call.origin.op
+        self._add(
+            LibraryStep if _LIBRARY_OPS.match(name) else FallbackStep,
+            reads=reads,
+            writes=[call.name, out.name] if isinstance(out, Ref) else [call.name],
+            refusals={},
+            chunks=chunks,
+            name=name,
+            origins=(call.origin,),
+        )
+
+    def _communicate(self, statement: Communicate, chunks: int | None) -> None:
+        collective = statement.collective
+        self._add(
+            CollectiveStep,
+            reads=[operand.name for operand in statement.operands],
+            writes=statement.results,
+            refusals={},
+            chunks=chunks,
+            name=collective.kind,
+            origins=(statement.origin,),
+            team=tuple(collective.team.ranks),
+            rank=collective.team.rank,
+            root=collective.root,
+            nbytes=hint(statement.nbytes),
+            reason=collective.reason,
+            is_fused=collective.is_fused,
+        )
+
+    def _writers_of(self, names: Iterable[str]) -> set[int]:
+        return {number for name in names for number in self.writers[name]}
+
+    def _add(
+        self, kind: type[Step], reads: Iterable[str], writes: Iterable[str], refusals: Mapping[int, str], **fields: Any
+    ) -> None:
+        """`refusals` are fusion's own reasons for keeping this kernel apart from earlier ones."""
+        cuts = tuple(
+            Cut(earlier, refusals.get(earlier) or _why_never_tried(self.steps[earlier - 1], kind, fields["chunks"]))
+            for earlier in sorted(self._writers_of(reads))
+        )
+        self.steps.append(kind(number=len(self.steps) + 1, cuts=cuts, **fields))
+        for name in writes:
+            self.writers[name].add(len(self.steps))
+
+
+def _why_never_tried(earlier: Step, kind: type[Step], chunks: int | None) -> str:
+    if isinstance(earlier, CollectiveStep) and earlier.is_fused and kind is KernelStep:
+        return "this kernel finishes the collective, by reading every rank's part"
+    if reason := _NEVER_FUSED.get(type(earlier)) or _NEVER_FUSED.get(kind):
+        return reason
+    if earlier.chunks or chunks:
+        return "a stream's loop begins or ends between them"
+    return "a later step has written to the same tensor"

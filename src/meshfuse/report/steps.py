@@ -1,0 +1,65 @@
+"""What a report says of each step of a host program."""
+
+from dataclasses import dataclass, field
+
+from meshfuse.graph.ir import Origin
+from meshfuse.kernel.ir import Kernel
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A value that passes through memory from an earlier step, and why the two steps are not one kernel."""
+
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    number: int  # from 1, in the order of running
+    name: str
+    origins: tuple[Origin, ...]
+    cuts: tuple[Cut, ...]
+    chunks: int | None  # how many times it runs, if it is in a stream's loop
+
+    @property
+    def lines(self) -> dict[Origin, list[str]]:
+        """The user's lines, each with the short names of its ops that are in this step."""
+        ops: dict[Origin, dict[str, None]] = {}
+        for origin in self.origins:
+            line = Origin(origin.file, origin.line, origin.code)
+            ops.setdefault(line, {})[origin.op.removeprefix("aten.").partition(".")[0]] = None
+        return {line: list(filter(None, names)) for line, names in ops.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelStep(Step):
+    source: str = field(repr=False)
+    kernel: Kernel = field(repr=False)
+    schedule: str
+    nbytes: int  # read and written, over all chunks
+    eager_nbytes: int  # the same for its ops, run one by one
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryStep(Step):
+    """A matmul, a convolution or attention, which we leave to PyTorch by design."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FallbackStep(Step):
+    """Any other op that runs through PyTorch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveStep(Step):
+    team: tuple[int, ...]
+    rank: int  # this one
+    root: int | None
+    nbytes: int  # of one chunk
+    reason: str  # if a better rule for some op would make it unnecessary
+    is_fused: bool  # the kernel that follows reads every rank's operand itself
+
+    @property
+    def kind(self) -> str:
+        return self.name

@@ -1,0 +1,71 @@
+"""A report as it is printed."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING
+
+from meshfuse.report import wording
+from meshfuse.report.steps import KernelStep, Step
+
+if TYPE_CHECKING:
+    from meshfuse.report.report import Report
+
+_INDENT = " " * 5
+
+
+def as_text(report: Report) -> str:
+    sections = [overview(report), _host_program(report)]
+    if report.backward:
+        sections.append(f"Backward: {as_text(report.backward)}")
+    return "\n\n".join(sections)
+
+
+def overview(report: Report) -> str:
+    """The summary and the steps: all but the host program and the backward pass."""
+    return "\n".join([_summary(report), "", *_steps(report)]).rstrip()
+
+
+def _summary(report: Report) -> str:
+    counts = {noun: sum(type(step) is kind for step in report.steps) for kind, noun in wording.KINDS.items()}
+    lines = [", ".join(wording.count(number, noun) for noun, number in counts.items())]
+    if report.kernels:
+        moved = sum(kernel.nbytes for kernel in report.kernels)
+        lines.append(f"Kernels move {wording.traffic(moved, report.eager_nbytes)}")
+    if report.collectives:
+        carried = sum(step.nbytes * (step.chunks or 1) for step in report.collectives)
+        lines.append(f"Collectives carry {wording.size(carried)}")
+    return "\n".join(lines)
+
+
+def _steps(report: Report) -> Iterator[str]:
+    first_seen: dict[Hashable, int] = {}
+    for step in report.steps:
+        heading = f"{step.number:>3}  {wording.KINDS[type(step)]} {step.name}"
+        details = (*_user_lines(step), *(f"{key}: {fact}" for key, fact in wording.facts(step).items()))
+        first = first_seen.setdefault((step.name, details), step.number)
+        if first != step.number:  # a later layer, most likely
+            heading, details = f"{heading}, as step {first}", ()
+        yield heading
+        yield from (_INDENT + line for line in (*details, *_cuts(step)))
+
+
+def _user_lines(step: Step) -> Iterator[str]:
+    for line, ops in step.lines.items():
+        listed = f"[{', '.join(ops)}]" if isinstance(step, KernelStep) and ops else ""
+        yield "  ".join(filter(None, (wording.place(line), line.code, listed)))
+
+
+def _cuts(step: Step) -> Iterator[str]:
+    """Only a kernel's: any other step is apart from its neighbours by its nature."""
+    by_reason = defaultdict(list)
+    for cut in step.cuts if isinstance(step, KernelStep) else ():
+        by_reason[cut.reason].append(str(cut.step))
+    for reason, numbers in by_reason.items():
+        yield f"cut from step{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {reason}"
+
+
+def _host_program(report: Report) -> str:
+    return "Host program\n" + textwrap.indent(report.host_program.rstrip(), _INDENT)
