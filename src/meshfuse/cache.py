@@ -8,6 +8,7 @@ if the folder cannot be read or written, kernels are compiled as if it were empt
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +17,9 @@ from meshfuse.version import VERSION
 
 SIZE_LIMIT = 1 << 30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_SUFFIX = ".kernel"
-_PARTIAL_SUFFIX = ".partial"
+_BYTES_BETWEEN_TRIMS = SIZE_LIMIT // 128
+# The folder may be one that holds the user's files too.
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
 
 
 def directory() -> Path:
@@ -29,14 +31,15 @@ def directory() -> Path:
 def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> bytes:
     """The binary of `source` for `target`, which names the device and the compiler with its version and flags."""
     key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
-    path = directory() / (key + _SUFFIX)
+    path = directory() / f"{key}.kernel"
     payload = _read(path)
     if payload is None:
         payload = build()
         with contextlib.suppress(OSError):
             _write(path, payload)
-            # Listing the folder is slow, so only one write in 256 does it.
-            if key.startswith("00"):
+            # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
+            # with a chance that grows with its size.
+            if int(key, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
                 trim(SIZE_LIMIT)
     return payload
 
@@ -44,8 +47,8 @@ def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> byte
 def entries() -> list[tuple[Path, os.stat_result]]:
     """Our files in the cache folder, least recently used first."""
     found = []
-    for suffix in (_SUFFIX, _PARTIAL_SUFFIX):
-        for path in directory().glob("*" + suffix):
+    for path in directory().glob("*"):
+        if _OUR_FILE.fullmatch(path.name):
             with contextlib.suppress(FileNotFoundError):  # another process removed it
                 found.append((path, path.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)
@@ -73,12 +76,16 @@ def _read(path: Path) -> bytes | None:
     if checksum != _checksum(path, payload):
         return None
     with contextlib.suppress(OSError):
-        path.touch()
+        os.utime(path)  # it is now the most recently used
     return payload
 
 
 def _write(path: Path, payload: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_PARTIAL_SUFFIX, delete=False) as partial:
-        partial.write(_checksum(path, payload) + payload)
-    os.replace(partial.name, path)
+    descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(path, payload) + payload)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)  # on a full disk, say
