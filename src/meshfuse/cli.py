@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import meshfuse
 from meshfuse import cache, demo
-from meshfuse.bench import chart, collectives, compile_time, kernels, models, overhead
+from meshfuse.bench import chart, collectives, compile_time, kernels, models, overhead, sweep
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.targets.cpu.native import host_processor
 
@@ -95,6 +95,7 @@ COMMANDS = {
     "bench kernels": Command(
         "time fused kernels against a copy, eager and Inductor", kernels.run, kernels.add_arguments
     ),
+    "bench sweep": Command("time reductions over row lengths, axes and layouts", sweep.run, sweep.add_arguments),
     "bench compile": Command("time cold and warm starts, and our passes", compile_time.run, compile_time.add_arguments),
     "bench overhead": Command("time the host's part in a small call", overhead.run, overhead.add_arguments),
     "bench models": Command("time whole steps of models, and measure their memory", models.run, models.add_arguments),

@@ -46,7 +46,7 @@ _METRICS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("json", type=Path, help="written by the --json of kernels, compile, overhead or models")
+    parser.add_argument("json", type=Path, help="written by the --json of kernels, sweep, compile, overhead or models")
     parser.add_argument("svg", type=Path, help="the file to write")
 
 
@@ -83,7 +83,7 @@ def _floor_line(longest: float, bottom: int) -> Iterator[str]:
 def draw(document: dict[str, Any]) -> str:
     metric, machine = _METRICS[document["benchmark"]], document["machine"]
     rows: dict[str, Row] = document["rows"]
-    backends = [backend for backend in _COLOURS if any(backend in row for row in rows.values())]
+    backends = document["backends"]
     longest_in = {name: max((row[each][metric.key] for each in row), default=math.ulp(0)) for name, row in rows.items()}
     longest = max(longest_in.values())
     row_height = len(backends) * _BAR + _GAP

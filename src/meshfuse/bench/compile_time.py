@@ -22,15 +22,15 @@ _PASSES = "passes"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser, ["eager", "inductor", "meshfuse"])
+    add_common_arguments(parser, ["eager", "inductor", "meshfuse"], ["llama_train", _PASSES])
     add_layers_argument(parser)
     parser.add_argument(
         "--depths",
         type=positive_integer,
         nargs="+",
-        default=[4, 10, 20, 40],
+        default=[4, 40],
         metavar="N",
-        help="the numbers of layers for `passes` (default: 4 10 20 40)",
+        help="the numbers of layers for `passes` (default: 4 40)",
     )
 
 

@@ -11,18 +11,18 @@ import ctypes
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfuse import cache
 from meshfuse.bench import backends
 from meshfuse.bench.measure import Call, device_seconds, empty_caches, median_seconds, relative_error
 from meshfuse.bench.options import add_common_arguments, chosen_device, chosen_names, positive_integer
 from meshfuse.bench.results import Column, Results, Row
-from meshfuse.bench.sweep import SWEEP
 from meshfuse.bench.workloads import WORKLOADS, Inputs, Workload
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -38,9 +38,8 @@ _LOWEST_LISTED = 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser, ["eager", "inductor", "meshfuse"])
-    parser.add_argument("--sweep", action="store_true", help="run over row lengths, axes and layouts instead of models")
+def add_arguments(parser: argparse.ArgumentParser, peers: Sequence[str] = ("eager", "inductor")) -> None:
+    add_common_arguments(parser, [*peers, "meshfuse"])
     parser.add_argument("--list", action="store_true", help="print the names of the workloads, and run nothing")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     parser.add_argument(
@@ -129,6 +128,7 @@ def _measure(name: str, workload: Workload, make: Inputs, floor: _Floor, results
     for backend in results.backends:
         with results.surviving_failure(name, backend):
             call = functools.partial(trial.step, backends.compile_with(backend, workload.function))
+            cache.trim(0)  # another of our backends has just compiled the same kernels
             start = time.perf_counter()
             outputs = call()
             first_call = time.perf_counter() - start
@@ -153,8 +153,7 @@ def _print_summary(results: Results) -> None:
     results.print_speedups("seconds", "speed")
 
 
-def run(options: argparse.Namespace) -> int:
-    workloads = SWEEP if options.sweep else WORKLOADS
+def run(options: argparse.Namespace, benchmark: str = "kernels", workloads: Mapping[str, Workload] = WORKLOADS) -> int:
     names = chosen_names(options, workloads)
     if options.list:
         print("\n".join(names))
@@ -166,7 +165,7 @@ def run(options: argparse.Namespace) -> int:
             _keep_freed_memory()
         dtype = options.dtype or ("bfloat16" if is_gpu else "float32")
         make = Inputs(device, _DTYPES[dtype], options.shrink or (1 if is_gpu else 16))
-        results = Results("sweep" if options.sweep else "kernels", device, options.backends, options.json)
+        results = Results(benchmark, device, options.backends, options.json)
         backends.warm_up(options.backends, device)
         floor = _Floor.measure(make)
         results.details = {"dtype": dtype, "shrink": make.shrink, "copy_bytes_per_second": floor.bytes_per_second}

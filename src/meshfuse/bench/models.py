@@ -12,7 +12,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from meshfuse.bench import backends
 from meshfuse.bench.measure import empty_caches, median_seconds, relative_error, wall_seconds
 from meshfuse.bench.options import add_common_arguments, chosen_device, chosen_names, positive_integer
 from meshfuse.bench.results import Column, Figures, Results, Row
@@ -28,7 +27,7 @@ _WARM_UP_STEPS = 3  # enough to record CUDA graphs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser, ["eager", "inductor", "meshfuse", "inductor-graphs", "meshfuse-graphs"])
+    add_common_arguments(parser, ["eager", "inductor", "meshfuse"])
     add_layers_argument(parser)
     parser.add_argument("--samples", type=positive_integer, default=15, help="steps to time (default: 15)")
 
@@ -59,16 +58,13 @@ def run(options: argparse.Namespace) -> int:
     names = chosen_names(options, MODELS)
     with empty_caches():
         device = chosen_device(options)
-        chosen = [name for name in options.backends if device.type == "cuda" or not backends.uses_cuda_graphs(name)]
-        if not chosen:
-            raise SystemExit("meshfuse bench: CUDA graphs need a GPU")
-        results = Results("models", device, chosen, options.json)
+        results = Results("models", device, options.backends, options.json)
         results.print_heading(_COLUMNS)
         for name in names:
             instance = Instance(MODELS[name], device, options.layers)
             row: Row = {}
             outputs = []
-            for backend in chosen:
+            for backend in options.backends:
                 with results.surviving_failure(name, backend):
                     row[backend], output = _measure(instance.step_under(backend), device, options.samples)
                     outputs.append(output)

@@ -94,7 +94,13 @@ class Results:
     def save(self) -> None:
         if self.path is None:
             return
-        document = {"benchmark": self.benchmark, "machine": self.machine, "rows": self.rows, "failures": self.failures}
+        document = {
+            "benchmark": self.benchmark,
+            "machine": self.machine,
+            "backends": self.backends,
+            "rows": self.rows,
+            "failures": self.failures,
+        }
         try:
             self.path.write_text(json.dumps(document | self.details, indent=1) + "\n", encoding="utf-8")
         except OSError as error:

@@ -1,11 +1,16 @@
-"""Simple reductions over awkward sizes, axes and layouts. A cliff is a case much slower than its neighbours."""
+"""`meshfuse bench sweep`: simple reductions over awkward sizes, axes and layouts, measured as in `kernels.py`.
 
+A cliff is a case much slower than its neighbours.
+"""
+
+import argparse
 import itertools
 from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuse.bench import kernels
 from meshfuse.bench.workloads import Inputs, Workload
 
 _ROW_LENGTHS = (3, 8, 17, 64, 127, 256, 577, 1024, 2049, 4096, 8191, 16384, 32768, 50257, 65536, 131073, 262144)
@@ -70,4 +75,9 @@ def _by_axes() -> dict[str, Workload]:
     return workloads
 
 
-SWEEP = _by_row_length() | _by_axes()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kernels.add_arguments(parser, peers=["eager"])  # Inductor would take minutes to compile them all
+
+
+def run(options: argparse.Namespace) -> int:
+    return kernels.run(options, "sweep", _by_row_length() | _by_axes())
