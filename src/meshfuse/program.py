@@ -25,7 +25,8 @@ class Program:
         self.launchers = [Launchers(each.name, each.kernel, targets.target_for(each.device)) for each in host.kernels]
         self._builds = [each.build(each.typical) for each in self.launchers] if build else []
         emitted = emit(host)
-        names = emitted.names | {kernel_variable(host, number): each for number, each in enumerate(self.launchers)}
+        names: dict[str, Any] = dict(emitted.names)
+        names |= {kernel_variable(host, number): each for number, each in enumerate(self.launchers)}
         exec(compile(emitted.source, "<meshfuse host program>", "exec"), names)
         self.source = emitted.source
         self.run: Callable[[list[Any]], list[Any]] = named_in_profiles(names["run"])

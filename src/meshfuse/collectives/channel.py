@@ -123,8 +123,9 @@ class GroupChannel:
                 return _reduce_scatter(_flat(result), _flat(operand), **options)
             case "all_gather":
                 return _all_gather(_bytes(result), _bytes(operand), **options)
-        splits = ([count * result.itemsize for count in counts] for counts in collective.counts)
-        return dist.all_to_all_single(_bytes(result), _bytes(operand), *splits, **options)
+        splits = [[count * result.itemsize for count in counts] for counts in collective.counts]
+        arriving, leaving = splits or (None, None)
+        return dist.all_to_all_single(_bytes(result), _bytes(operand), arriving, leaving, **options)
 
 
 def _bound(collective: Collective, transport: Transport) -> Callable[[Tensor, Tensor], None]:

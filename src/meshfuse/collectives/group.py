@@ -16,6 +16,7 @@ from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.shm.window import SharedWindow
 from meshfuse.collectives.team import Team, Unavailable
 from meshfuse.collectives.transport import Transport
+from meshfuse.collectives.untraced import untraced
 from meshfuse.collectives.work import FINISHED
 
 _SUM = dist.ReduceOp.SUM
@@ -54,6 +55,7 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
             yield from _tensors_in(value)
 
 
+@untraced
 class MeshfuseGroup(dist.ProcessGroup):
     def __init__(self, options: Any, nccl_options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]

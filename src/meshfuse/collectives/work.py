@@ -7,11 +7,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from meshfuse.collectives.untraced import untraced
 from meshfuse.errors import CollectiveError
 
 Promise = concurrent.futures.Future[list[torch.Tensor]]
 
 
+@untraced
 class Finished(dist.Work):
     """For a call that was not asynchronous."""
 
@@ -30,6 +32,7 @@ class Finished(dist.Work):
 FINISHED = Finished()
 
 
+@untraced
 class HostWork(dist.Work):
     """Work that a background thread will do, unless the caller comes to wait for it first.
 
@@ -69,6 +72,7 @@ class HostWork(dist.Work):
         return self.sender
 
 
+@untraced
 class StreamWork(dist.Work):
     """Work that was just queued on the current CUDA stream. Waiting orders another stream after it."""
 

@@ -88,12 +88,15 @@ class _HostBuilder:
         return HostProgram(tuple(self.names[node] for node in inputs), self.constants, kernels, tuple(self.statements))
 
     def _step(self, step: Step) -> None:
+        if step.kernel:
+            # A value that was made in its home needs no copy to get there.
+            writes = (node for node in step.nodes if isinstance(node.op, graph.Write))
+            done = {self.fusion.placed[write].buffer for write in writes if write in self.homes}
+            if stores := [store for store in step.kernel.stores if store.buffer not in done]:
+                self._launch(step, step.kernel.with_stores(stores) if done else step.kernel)
+            return
         node = step.nodes[0]
         match node.op:
-            case graph.Write() if node in self.homes:
-                pass  # the value is there already
-            case _ if step.kernel:
-                self._launch(step, step.kernel)
             case graph.Call(Collective() as collective):
                 self._communicate(node, collective)
             case graph.Call(StreamLoop() as loop):

@@ -10,7 +10,7 @@ import torch
 
 from meshfuse.host.lanes import for_chunks
 
-_guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards
 _HUGE_PAGE = 2 << 20
 LARGE_ALLOCATION = 2 * _HUGE_PAGE
 

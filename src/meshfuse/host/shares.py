@@ -7,18 +7,18 @@ from meshfuse.host.ir import Call, Communicate, HostProgram, Loop, Statement
 
 def copy_expiring_shares(program: HostProgram) -> HostProgram:
     """Fusion may have moved the kernel past the next collective. It must then read copies."""
-    statements = list(program.statements)
-    valid: dict[str, int] = {}  # each term, with the place of its all-reduce
-    expired: dict[str, int] = {}
-    for place, statement in enumerate(program.statements):
-        for source in {expired[name] for name in statement.reads if name in expired}:
-            statements[source] = replace(statements[source], copies=True)  # type: ignore[call-arg]
-        if _may_communicate(statement):
-            expired.update(valid)
-            valid = {}
+    read_late: set[str] = set()  # after the next collective
+    read_soon: set[str] = set()
+    backwards: list[Statement] = []
+    for statement in reversed(program.statements):
         if isinstance(statement, Communicate) and statement.collective.is_fused:
-            valid = dict.fromkeys(statement.results, place)
-    return replace(program, statements=tuple(statements))
+            statement = replace(statement, copies=not read_late.isdisjoint(statement.results))
+        if _may_communicate(statement):
+            read_late |= read_soon
+            read_soon = set()
+        read_soon.update(statement.reads)
+        backwards.append(statement)
+    return replace(program, statements=tuple(reversed(backwards)))
 
 
 def _may_communicate(statement: Statement) -> bool:

@@ -1,4 +1,4 @@
-"""all_reduce(a) + all_reduce(b) becomes all_reduce(a + b).
+"""all_reduce(a) + b + all_reduce(c) becomes b + all_reduce(a + c).
 
 DTensor reduces the gradient that each of the q, k and v projections sends back, and only then adds the three.
 """
@@ -10,42 +10,60 @@ from meshfuse.graph.ir import Graph, Node, Pointwise, Result, Store
 
 
 def merge_all_reduces(graph: Graph) -> Graph:
-    moved, dropped = _find_sums(graph)
+    sums = _Sums(graph)
+    if not sums.ends:
+        return graph
+    dropped_calls = {node.inputs[0] for node in sums.inside if isinstance(node.op, Result)}
+    # Inside a sum a node is renamed to the part of it that has yet to be reduced, and this holds the rest.
+    settled: dict[Node, Tensor | None] = {}
 
     def merge(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
-        if node in dropped:
+        if node in dropped_calls or (node in sums.inside and isinstance(node.op, Result)):
+            settled[node] = None
             return inputs[0]
-        if node in moved:
-            return on_group(moved[node], Tensor(builder, builder.add(node.op, inputs, node.type))).node
-        return None
+        if node not in sums.inside and node not in sums.ends:
+            return None
+        operands = [(old, Tensor(builder, new)) for old, new in zip(node.inputs, inputs)]
+        pending = _applied(node, [new if old in sums.inside else None for old, new in operands])
+        rest = settled[node] = _applied(node, [settled[old] if old in sums.inside else new for old, new in operands])
+        assert pending is not None
+        if node in sums.inside:
+            return pending.node
+        total = on_group(sums.collectives[node], pending)
+        return (total if rest is None else (rest.widened() + total.widened()).to(node.dtype)).node
 
-    return rewrite(graph, merge) if moved else graph
+    return rewrite(graph, merge)
 
 
-def _find_sums(graph: Graph) -> tuple[dict[Node, Collective], set[Node]]:
-    """The nodes that get an all-reduce, and the calls and results that are no longer needed."""
-    users, kept = graph.users(), {*graph.results, *(update.value for update in graph.updates)}
-    # The values that could be computed before an all-reduce instead of after it.
-    early: dict[Node, Collective] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Result):
-            collective = collective_of(node.inputs[0])
-            if collective and (collective.kind, collective.reduction) == ("all_reduce", "sum"):
-                early[node] = collective
-        elif _is_linear(node) and all(x in early and len(users[x]) == 1 and x not in kept for x in node.inputs):
-            first, *others = (early[operand] for operand in node.inputs)
-            if all(other == first for other in others):
-                early[node] = first
+class _Sums:
+    def __init__(self, graph: Graph) -> None:
+        self._users, self._kept = graph.users(), {*graph.results, *(update.value for update in graph.updates)}
+        self.collectives: dict[Node, Collective] = {}  # for each value that is linear in the results of an all-reduce
+        for node in graph.nodes:
+            if isinstance(node.op, Result):
+                collective = collective_of(node.inputs[0])
+                if collective and (collective.kind, collective.reduction) == ("all_reduce", "sum"):
+                    self.collectives[node] = collective
+            elif _is_linear(node) and len(found := {self.collectives[term] for term in self._terms(node)}) == 1:
+                self.collectives[node] = found.pop()
 
-    moved: dict[Node, Collective] = {}
-    inside: set[Node] = set()  # of a sum whose all-reduce has moved to its end
-    for node in reversed(early):
-        if node not in inside and _ends_a_sum(node):
-            moved[node] = early[node]
-        if node in inside or node in moved:
-            inside.update(node.inputs)
-    results = {node for node in inside if isinstance(node.op, Result)}
-    return moved, results | {result.inputs[0] for result in results}
+        self.ends: set[Node] = set()  # where the one all-reduce of each sum goes
+        self.inside: set[Node] = set()  # what leads there from the all-reduces that it replaces
+        for node in reversed(self.collectives):
+            if node not in self.inside and self._joins_two(node):
+                self.ends.add(node)
+            if node in self.inside or node in self.ends:
+                self.inside |= self._terms(node)
+
+    def _terms(self, node: Node) -> set[Node]:
+        """Its operands whose all-reduce can wait, since nothing else reads them."""
+        return {x for x in node.inputs if x in self.collectives and len(self._users[x]) == 1 and x not in self._kept}
+
+    def _joins_two(self, node: Node) -> bool:
+        # A 16-bit add computes in float32, and its cast back halves what is sent.
+        if node.op == Pointwise(P.cast) and node.dtype.itemsize < node.inputs[0].dtype.itemsize:
+            node = node.inputs[0]
+        return len(self._terms(node)) == 2
 
 
 def _is_linear(node: Node) -> bool:
@@ -55,8 +73,11 @@ def _is_linear(node: Node) -> bool:
     return is_float and node.op in (Pointwise(P.add), Pointwise(P.sub), Pointwise(P.cast), Pointwise(P.copy))
 
 
-def _ends_a_sum(node: Node) -> bool:
-    """A 16-bit add computes in float32, and its cast back halves what is sent."""
-    if node.op == Pointwise(P.cast) and node.dtype.itemsize < node.inputs[0].dtype.itemsize:
-        node = node.inputs[0]
-    return len(set(node.inputs)) == 2
+def _applied(node: Node, operands: list[Tensor | None]) -> Tensor | None:
+    """A linear op on other operands, of which None stands for zero."""
+    given = [operand for operand in operands if operand is not None]
+    if not given:
+        return None
+    if len(given) == len(operands) and not isinstance(node.op, Store):
+        return given[0].builder.tensor(node.op, given, node.tensor_type)
+    return -given[0] if node.op == Pointwise(P.sub) and operands[0] is None else given[0]

@@ -64,7 +64,7 @@ class _Body:
         if (length := exact_quotient(extent, self.count)) is not None:
             self.span = Span(StreamLoop.NUMBER * length, length)
         else:
-            longest = ceil_div(hint(extent), loop.chunking.chunks)
+            longest = hint(ceil_div(extent, loop.chunking.chunks))
             self.span = Span(StreamLoop.START, StreamLoop.length(longest))
 
         # The views that the body fills come first among its inputs.

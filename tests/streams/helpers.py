@@ -1,0 +1,34 @@
+"""Looks inside the host programs that a test compiles."""
+
+from meshfuse.graph.symbolic import hint
+from meshfuse.host import ir
+
+
+def statements(program, kind):
+    return [statement for statement in ir.walk(program.host.statements) if isinstance(statement, kind)]
+
+
+def loops(program):
+    return statements(program, ir.Loop)
+
+
+def outline(block):
+    """What a program or a loop does, in order, one word for each step that takes time."""
+    words = []
+    for statement in (block.body if isinstance(block, ir.Loop) else block.host).statements:
+        match statement:
+            case ir.Launch():
+                words.append("kernel")
+            case ir.Call(target=ir.Op(path)):
+                words.append(path[1])
+            case ir.Communicate(collective, work=work):
+                words.append("share" if collective.is_fused else f"start {collective}" if work else str(collective))
+            case ir.Wait():
+                words.append("wait")
+            case ir.Loop():
+                words.append("loop")
+    return words
+
+
+def allocated_shapes(program):
+    return [tuple(map(hint, statement.type.shape)) for statement in statements(program, ir.Allocate)]
