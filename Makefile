@@ -4,27 +4,32 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
+WITH_TOOLS := $(INSTALLED)-dev
 
 .PHONY: demo test lint format
 
 demo: $(INSTALLED)
 	$(BIN)/meshfuse demo
 
-test: $(INSTALLED)
+test: $(WITH_TOOLS)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-lint: $(INSTALLED)
+lint: $(WITH_TOOLS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(INSTALLED)
+format: $(WITH_TOOLS)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install '$(TORCH)' --editable .
 	rm -f .venv/installed-*
+	touch $@
+
+$(WITH_TOOLS): $(INSTALLED)
+	$(BIN)/python -m pip install '$(TORCH)' --editable '.[dev]'
 	touch $@
