@@ -2,10 +2,8 @@
 
 import argparse
 import itertools
-import os
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshfuse.collectives import BACKEND, register
-from meshfuse.collectives.launch import find_job
+from meshfuse.bench.ranks import default_group, join, over_ranks, run_on_ranks, show
+from meshfuse.collectives import BACKEND
+from meshfuse.collectives.launch import Job
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 _NCCL_DTYPE_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
@@ -104,55 +103,24 @@ def run(options: argparse.Namespace) -> int:
     if options.device == "cpu" and "nccl" in options.backend:
         raise SystemExit("--backend nccl needs --device cuda")
 
-    if job := find_job(os.environ):
-        return int(_run_rank(job.rank, job.local_rank, job.size, job.url, options) > 0)
-
-    # Only our own flags go to the ranks, since the caller's namespace may hold things that cannot be pickled.
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    flags = argparse.Namespace(**{name: getattr(options, name) for name in vars(parser.parse_args([]))})
-    with tempfile.TemporaryDirectory(prefix="meshfuse-bench-") as folder:
-        try:
-            torch.multiprocessing.spawn(_run_own_rank, (f"file://{folder}/store", flags), nprocs=options.ranks)
-        except torch.multiprocessing.ProcessExitedException as exited:
-            if exited.exit_code != 1:
-                raise
-            return 1
-    return 0
+    return run_on_ranks(_run_rank, options, add_arguments)
 
 
-def _run_own_rank(rank: int, url: str, options: argparse.Namespace) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    if options.ranks <= len(cores):
-        os.sched_setaffinity(0, cores[rank :: options.ranks])  # or the scheduler may leave two ranks on one core
-    if _run_rank(rank, rank, options.ranks, url, options):
-        raise SystemExit(1)
-
-
-def _run_rank(rank: int, local_rank: int, size: int, url: str, options: argparse.Namespace) -> int:
-    """The number of wrong elements on all ranks."""
-    torch.set_num_threads(1)
+def _run_rank(job: Job, options: argparse.Namespace) -> bool:
     if options.device == "cuda":
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    register()
-    store, _, _ = next(dist.rendezvous(url, rank, size))
+        torch.cuda.set_device(job.local_rank % torch.cuda.device_count())
+    store = join(job)
     wrong = 0
     for number, backend in enumerate(options.backend):
-        dist.init_process_group(backend, store=dist.PrefixStore(str(number), store), rank=rank, world_size=size)
-        wrong += _print_table(options, backend)
-        dist.barrier()
-        dist.destroy_process_group()
-    return wrong
+        with default_group(backend, job, dist.PrefixStore(str(number), store)):
+            wrong += _print_table(options, backend)
+    return wrong == 0
 
 
 def _print_table(options: argparse.Namespace, backend: str) -> int:
     rank, size = dist.get_rank(), dist.get_world_size()
     prepare, bus_factor = _COLLECTIVES[options.collective]
     dtype = getattr(torch, options.datatype)
-
-    def show(line: str) -> None:
-        if rank == 0:
-            print(line, flush=True)
 
     show(f"# {options.collective} on {size} {options.device} ranks, backend {backend}")
     show("#" + _ROW.format("size", "count", "type", "time", "algbw", "busbw", "#wrong")[1:])
@@ -162,8 +130,8 @@ def _print_table(options: argparse.Namespace, backend: str) -> int:
         count = requested // dtype.itemsize // size * size
         trial = prepare([_pattern(sender, count, dtype, options.device) for sender in range(size)], rank)
         trial.run()
-        wrong = _over_ranks(int((trial.output != trial.expected).sum()), dist.ReduceOp.SUM, options.device)
-        seconds = _over_ranks(_seconds_per_call(trial, options), dist.ReduceOp.MAX, options.device)
+        wrong = over_ranks(int((trial.output != trial.expected).sum()), dist.ReduceOp.SUM, options.device)
+        seconds = over_ranks(_seconds_per_call(trial, options), dist.ReduceOp.MAX, options.device)
 
         nbytes = count * dtype.itemsize
         bandwidth = nbytes / seconds / 1e9
@@ -200,12 +168,6 @@ def _part(inputs: list[Tensor], rank: int, part: int) -> Tensor:
 
 def _sum(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors).sum(0, dtype=tensors[0].dtype)
-
-
-def _over_ranks(value: float, op: dist.ReduceOp.RedOpType, device: str) -> float:
-    tensor = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(tensor, op)
-    return tensor.item()
 
 
 def _sizes(options: argparse.Namespace) -> Iterator[int]:
