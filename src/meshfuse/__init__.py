@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from meshfuse.collectives.launch import init
     from meshfuse.frontend.backend import backend
     from meshfuse.frontend.jit.api import explain, jit
+    from meshfuse.frontend.mesh.annotations import shard, stream
+    from meshfuse.frontend.mesh.distribute import distribute
     from meshfuse.report import Report
 
 __version__ = VERSION
@@ -23,18 +25,24 @@ __all__ = [
     "ShardingError",
     "backend",
     "disabled",
+    "distribute",
     "explain",
     "init",
     "jit",
+    "shard",
+    "stream",
 ]
 
 # Imported on first use: the compiler and Dynamo take seconds to load, which a user of the process group never needs.
 _HOMES = {
     "Report": "meshfuse.report",
     "backend": "meshfuse.frontend.backend",
+    "distribute": "meshfuse.frontend.mesh.distribute",
     "explain": "meshfuse.frontend.jit.api",
     "init": "meshfuse.collectives.launch",
     "jit": "meshfuse.frontend.jit.api",
+    "shard": "meshfuse.frontend.mesh.annotations",
+    "stream": "meshfuse.frontend.mesh.annotations",
 }
 
 

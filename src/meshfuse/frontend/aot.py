@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from meshfuse import progress
 from meshfuse.frontend.compiled_graph import CompiledBackward, CompiledGraph, Runner
 from meshfuse.frontend.convention import Convention, is_tangent
 from meshfuse.frontend.cuda_graphs.plan import plan_replay
@@ -33,6 +34,7 @@ class Settings:
     cuda_graphs: bool = False
     build: bool = True
     reject_double_backward: bool = False
+    interpret: bool = False  # the off switch of a sharded function
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,49 @@ class Compilation:
     backward: CompiledBackward | None
     convention: Convention
     run: Runner  # through AOTAutograd's wrappers, which cover every case
+
+
+@dataclass(frozen=True)
+class AtenGraphs:
+    forward: fx.GraphModule
+    backward: fx.GraphModule | None
+    convention: Convention
+
+    @property
+    def inputs_with_gradient(self) -> frozenset[int]:
+        gradients: Any = self.backward.graph.output_node().args[0] if self.backward else ()
+        return frozenset(position for position, node in enumerate(gradients) if node is not None)
+
+
+def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
+    """Compiles nothing: on a mesh, neither graph can be compiled before both are known."""
+    graphs: list[fx.GraphModule] = []
+    conventions: list[Convention] = []
+
+    def keep(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
+        if not graphs:
+            conventions.append(Convention.read(TracingContext.get().fw_metadata, graph))  # type: ignore[arg-type]
+        graphs.append(graph)
+        return _boxed(lambda args: args)  # never called
+
+    _run_aot_autograd(module, inputs, keep, keep, keep)
+    return AtenGraphs(graphs[0], graphs[1] if len(graphs) > 1 else None, conventions[0])
+
+
+def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Any:
+    # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
+    context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
+    with progress.step("tracing"), context, aot_config.patch(_CONFIG):
+        return aot_module_simplified(
+            module,  # type: ignore[arg-type]
+            inputs,
+            inference_compiler=inference,
+            fw_compiler=forward,
+            bw_compiler=backward,
+            partition_fn=_partition,
+            decompositions=decomposition_table(),
+            keep_inference_input_mutations=True,
+        )
 
 
 class Compiler:
@@ -58,18 +103,8 @@ class Compiler:
         self, module: nn.Module, inputs: Sequence[Any], wrap: Callable[[Any], Any] | None = None
     ) -> Compilation:
         """`wrap` adapts each of our three callbacks before AOTAutograd gets it."""
-        callbacks = {"inference_compiler": self._inference, "fw_compiler": self._forward, "bw_compiler": self._backward}
-        # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
-        context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
-        with context, aot_config.patch(_CONFIG):
-            general = aot_module_simplified(
-                module,  # type: ignore[arg-type]
-                inputs,
-                partition_fn=_partition,
-                decompositions=decomposition_table(),
-                keep_inference_input_mutations=True,
-                **{name: wrap(callback) if wrap else callback for name, callback in callbacks.items()},  # type: ignore[arg-type]
-            )
+        callbacks = [self._inference, self._forward, self._backward]
+        general = _run_aot_autograd(module, inputs, *(map(wrap, callbacks) if wrap else callbacks))
         assert self.forward is not None and self.convention is not None
         if self.settings.build:
             self.forward.wait()

@@ -15,6 +15,7 @@ from meshfuse.frontend.cuda_graphs.replay import Replayer, warn_not_captured
 from meshfuse.frontend.dump import open_dump
 from meshfuse.frontend.layouts import Contiguous, layout_of
 from meshfuse.frontend.torch_internals import autocast_disabled, is_any_autocast_enabled
+from meshfuse.graph.ir import Graph
 from meshfuse.pipeline import compile_graph
 from meshfuse.report import Report
 
@@ -27,12 +28,15 @@ class CompiledGraph:
 
     run: Runner
 
-    def __init__(self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool, local: Graph | None = None
+    ) -> None:
+        """On a mesh, what is compiled is `local`: this rank's part of the module."""
         self._bugs = BugReporter(module)
         self._replay = replay
         dump = open_dump(role, module)
         with self._bugs.watching():
-            self._program = compile_graph(to_graph(module), build=build)
+            self._program = compile_graph(local or to_graph(module), build=build)
         if dump:
             dump.write_program(self._program)
         if build:
@@ -73,6 +77,14 @@ def _never_built(_args: list[Any]) -> list[Any]:
     raise InternalError("this graph was compiled only to be explained")
 
 
+def reject_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise MeshfuseError(
+            "meshfuse.jit does not support double backward (create_graph=True). "
+            "Call the function under `with meshfuse.disabled():` where you need it."
+        )
+
+
 class CompiledBackward:
     """A backward graph. It may never be needed, so a failure to compile it is kept until it is."""
 
@@ -110,12 +122,12 @@ class CompiledBackward:
             raise self._graph
         return self._graph
 
+    def report(self) -> Report:
+        return self.graph().report()
+
     def run(self, args: list[Any]) -> list[Any]:
-        if self._reject_double and torch.is_grad_enabled():
-            raise MeshfuseError(
-                "meshfuse.jit does not support double backward (create_graph=True). "
-                "Call the function under `with meshfuse.disabled():` where you need it."
-            )
+        if self._reject_double:
+            reject_double_backward()
         graph = self.graph()
         if not self._is_built:
             graph.wait()

@@ -34,17 +34,17 @@ def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
     run = compilation.forward.run
     requires_grad = [isinstance(value, torch.Tensor) and value.requires_grad for value in inputs]
     if is_any_autocast_enabled():
-        run = _without_autocast(run)
+        run = without_autocast(run)
     if backward:
         run = _with_autograd(run, backward, convention, requires_grad)
     elif torch.is_grad_enabled() and any(requires_grad):
-        run = _without_grad(run)
+        run = without_grad(run)
     if convention.versioned_inputs:
-        run = _counting_writes(run, convention.versioned_inputs)
+        run = counting_writes(run, convention.versioned_inputs)
     return run
 
 
-def _without_autocast(run: Runner) -> Runner:
+def without_autocast(run: Runner) -> Runner:
     def call(args: list[Any]) -> list[Any]:
         with autocast_disabled():  # its casts are in the graph
             return run(args)
@@ -52,7 +52,7 @@ def _without_autocast(run: Runner) -> Runner:
     return call
 
 
-def _without_grad(run: Runner) -> Runner:
+def without_grad(run: Runner) -> Runner:
     def call(args: list[Any]) -> list[Any]:
         set_grad_enabled(False)
         try:
@@ -63,7 +63,7 @@ def _without_grad(run: Runner) -> Runner:
     return call
 
 
-def _counting_writes(run: Runner, written: Sequence[int]) -> Runner:
+def counting_writes(run: Runner, written: Sequence[int]) -> Runner:
     def call(args: list[Any]) -> list[Any]:
         torch.autograd.graph.increment_version([args[position] for position in written])
         return run(args)
@@ -78,7 +78,7 @@ def _with_autograd(
     differentiable, count = convention.differentiable, convention.results
     constant = [position for position in range(count) if position not in differentiable]
     # Autograd would otherwise walk into the history of an argument that gets no gradient, which may be freed.
-    detached = [position for position in backward.inputs_without_gradient if requires_grad[position]]
+    detached = [position for position in backward.inputswithout_gradient if requires_grad[position]]
 
     class Fused(torch.autograd.Function):
         @staticmethod

@@ -34,6 +34,11 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_store
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -133,6 +138,32 @@ def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(device_index, pool)
 
 
+# DTensors
+
+default_store = _get_default_store
+
+
+def local_tensor(x: DTensor) -> torch.Tensor:
+    """`x.to_local()`, without its autograd.Function, and once any collective that fills it has finished."""
+    local = x._local_tensor
+    return local.trigger_wait() if type(local) is AsyncCollectiveTensor else local
+
+
+def dtensor_spec(
+    mesh: DeviceMesh, placements: tuple[Placement, ...], shape: Any, strides: Any, dtype: torch.dtype
+) -> DTensorSpec:
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    """`DTensor.from_local`, without its checks and its autograd.Function."""
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
 # Autograd
 
 _native_apply = vars(torch._C._FunctionBase)["apply"]
@@ -181,6 +212,18 @@ def is_traced(value: Any) -> bool:
     if isinstance(value, (FunctionalTensor, FakeTensor)):
         return True
     return isinstance(value, torch.Tensor) and torch._is_functional_tensor(value)
+
+
+def was_written(traced: torch.Tensor) -> bool:
+    """Whether the traced function has changed it in place, itself or through a view."""
+    return isinstance(traced, FunctionalTensor) and torch._functionalize_has_data_mutation(traced.elem)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Look at real tensors as they are, in the middle of a trace."""
+    with function_modes_disabled(), outside_tracing():
+        yield
 
 
 def new_size_symbol(shape_env: ShapeEnv, value: int) -> torch.SymInt:

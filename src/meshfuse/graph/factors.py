@@ -137,8 +137,11 @@ def _cut_within(shape: Shape, dims: Dims, outer: Size, extent: Size) -> Cut | No
 
 def operations(graph: Graph) -> list[Operation]:
     """In the graph's order."""
-    users = graph.users()
-    return [operation_of(node, users[node]) for node in graph.nodes if not isinstance(node.op, Result)]
+    results: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Result):
+            results.setdefault(node.inputs[0], []).append(node)
+    return [operation_of(node, results.get(node, ())) for node in graph.nodes if not isinstance(node.op, Result)]
 
 
 def operation_of(node: Node, users: Sequence[Node] = ()) -> Operation:

@@ -14,6 +14,9 @@ from meshfuse.frontend.jit.module import JitModule
 from meshfuse.frontend.jit.sizes import History
 from meshfuse.frontend.jit.source import MISS
 from meshfuse.frontend.jit.tracer import Call, trace
+from meshfuse.frontend.jit.unfused import Unfused
+from meshfuse.frontend.mesh.annotations import shard
+from meshfuse.frontend.mesh.compiler import Interpreted
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import is_intercepted
@@ -45,18 +48,19 @@ def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `jit(fn)(*args, **kwargs)` would run. No kernel is built, and nothing is run."""
     compilation = trace(Call(fn, args, kwargs), History(), aot.Settings(build=False)).compilation
-    report = compilation.forward.report()
-    if compilation.backward is None:
-        return report
-    return dataclasses.replace(report, backward=compilation.backward.graph().report())
+    forward, backward = compilation.forward, compilation.backward
+    assert not isinstance(forward, Interpreted) and not isinstance(backward, Interpreted)
+    return dataclasses.replace(forward.report(), backward=backward.report() if backward else None)
 
 
 def _dispatching(function: Function, settings: aot.Settings) -> Function:
-    dispatcher = Dispatcher(function, settings)
+    dispatcher, unfused = Dispatcher(function, settings), Unfused(function, settings)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or is_intercepted() or is_disabled():
+        if is_dynamo_compiling() or is_intercepted():
             return function(*args, **kwargs)
+        if is_disabled():
+            return unfused(args, kwargs)
         entries = dispatcher.entries
         for entry in entries:
             result = entry(args, kwargs)
@@ -67,3 +71,7 @@ def _dispatching(function: Function, settings: aot.Settings) -> Function:
     # Dynamo counts recompilations by code object, and would otherwise count every jitted function's together.
     call.__code__ = call.__code__.replace()
     return cast(Function, call)
+
+
+#: What `shard` does to a DTensor outside a trace.
+redistribute = jit(shard)

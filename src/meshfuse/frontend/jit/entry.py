@@ -5,16 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from meshfuse.frontend.direct import fastest_runner
 from meshfuse.frontend.jit import outputs
 from meshfuse.frontend.jit.source import Source
 from meshfuse.frontend.jit.tracer import Trace
+from meshfuse.frontend.mesh.compiler import MeshCompilation
+from meshfuse.frontend.mesh.runner import mesh_runner
 from meshfuse.frontend.torch_internals import (
     SYMPY_INTERP,
     TensorGuards,
     count_function_modes,
     is_any_autocast_enabled,
+    local_tensor,
     storage_id,
     view_base,
 )
@@ -30,7 +34,12 @@ def write_entry(trace: Trace) -> Entry:
     symbols = _read_symbols(trace)
     _require_sharing(trace)
 
-    run = fastest_runner(trace.compilation, [*trace.stand_ins.symbols, *trace.stand_ins.tensors])
+    if isinstance(trace.compilation, MeshCompilation):
+        run = mesh_runner(
+            trace.compilation, [*trace.stand_ins.symbols, *(given.tensor for given in trace.inputs.tensors)]
+        )
+    else:
+        run = fastest_runner(trace.compilation, [*trace.stand_ins.symbols, *trace.stand_ins.tensors])
     arguments = ", ".join([*symbols, *(given.variable for given in trace.inputs.tensors)])
     results = source.unpack(f"{source.refer_to(run)}([{arguments}])", outputs.count_computed(trace.outline))
     return source.finish(outputs.rebuild(trace.outline, iter(results), source))
@@ -65,6 +74,10 @@ def _require_tensors(trace: Trace) -> None:
         dynamic_dims_strides=[list(pattern.strides) for pattern in patterns],  # type: ignore[misc]
     )
     source.require(f"{source.refer_to(guards.check)}({', '.join(given.variable for given in inputs)})")
+    for given in inputs:
+        if isinstance(given.tensor, DTensor):
+            location = source.refer_to((given.tensor.device_mesh, given.tensor.placements))
+            source.require(f"({given.variable}.device_mesh, {given.variable}.placements) == {location}")
     if trace.reads_offsets:
         for given in inputs:
             source.require(f"{given.variable}.storage_offset() == {given.tensor.storage_offset()}")
@@ -88,11 +101,14 @@ def _require_sharing(trace: Trace) -> None:
     source, inputs = trace.inputs.source, trace.inputs.tensors
     if not trace.written or len(inputs) == 1:
         return
-    expected = _sharing([given.tensor for given in inputs], trace.written)
-    variables = ", ".join(given.variable for given in inputs)
+    expected = _sharing([given.local for given in inputs], trace.written)
+    pieces = [
+        f"{source.refer_to(local_tensor)}({each.variable})" if each.location else each.variable for each in inputs
+    ]
+    variables = ", ".join(pieces)
     condition = f"{source.refer_to(_sharing)}([{variables}], {trace.written}) == {source.refer_to(expected)}"
     if not expected:
-        storages = ", ".join(f"{source.refer_to(storage_id)}({given.variable})" for given in inputs)
+        storages = ", ".join(f"{source.refer_to(storage_id)}({piece})" for piece in pieces)
         condition = f"len({{{storages}}}) == {len(inputs)} or {condition}"
     source.require(condition)
 

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from meshfuse.errors import MeshfuseError
-from meshfuse.frontend.jit.lines import user_line
+from meshfuse.frontend.lines import user_line
 from meshfuse.frontend.torch_internals import DataDependentOutputException, GuardOnDataDependentSymNode, pytree
 
-# What these hold is captured, or read at each call.
-_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, nn.Module)
+# What these hold is captured, or read at each call, or never changes.
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_NOT_SEARCHED = (*_CODE, nn.Module, DeviceMesh)
 _MOST_OBJECTS_SEARCHED = 10_000
 _USE_COMPILE = 'Use torch.compile(..., backend="meshfuse"), which splits the program there.'
 

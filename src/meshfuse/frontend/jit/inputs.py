@@ -9,14 +9,16 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import MeshfuseError
 from meshfuse.frontend.jit.failures import reject_hidden_tensors
 from meshfuse.frontend.jit.module import JitModule
 from meshfuse.frontend.jit.source import Source
-from meshfuse.frontend.torch_internals import FakeTensor, pytree_node
+from meshfuse.frontend.mesh.meshes import Location
+from meshfuse.frontend.torch_internals import FakeTensor, local_tensor, pytree_node
 
-_PLAIN_TYPES = (torch.Tensor, nn.Parameter, FakeTensor)
+_KNOWN_TYPES = (torch.Tensor, nn.Parameter, FakeTensor, DTensor)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Input:
     label: str  # as the user would write it
     variable: str  # in the generated code
     is_static: bool  # likely to be the same tensor in every call
+    location: Location | None  # of a DTensor
+
+    @property
+    def local(self) -> torch.Tensor:
+        """The tensor that has the memory."""
+        return local_tensor(self.tensor) if isinstance(self.tensor, DTensor) else self.tensor
 
 
 class Inputs:
@@ -132,7 +140,11 @@ class Inputs:
             return
         _reject_unusual(tensor, label)
         self.facts[label] = f"{tensor.dtype}{list(tensor.shape)} with strides {tensor.stride()}"
-        self._by_identity[id(tensor)] = Input(tensor, label, variable, is_static)
+        location = None
+        if isinstance(tensor, DTensor):
+            location = Location.checked(tensor, tensor.device_mesh, tensor.placements, f"`{label}`")
+            self.facts[label] += f" and placements {list(tensor.placements)}"
+        self._by_identity[id(tensor)] = Input(tensor, label, variable, is_static, location)
         self.tensors.append(self._by_identity[id(tensor)])
 
     def _read_constant(self, value: Any, label: str, variable: str) -> None:
@@ -168,7 +180,7 @@ def _labels(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def _reject_unusual(tensor: torch.Tensor, label: str) -> None:
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in _KNOWN_TYPES:
         kind = f"a {type(tensor).__name__}"
     elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = "a sparse, nested or quantized tensor"

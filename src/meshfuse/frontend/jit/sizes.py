@@ -61,8 +61,11 @@ class StandIns:
 
     def _stand_in(self, given: Input, seen: Pattern) -> torch.Tensor:
         real = given.tensor
+        sharded = given.location.sharded_dims if given.location else []  # each rank's share of these is in the program
         shape = [
-            size if seen.shape[dim] is not None else self._symbol(size, f"{given.variable}.size({dim})")
+            size
+            if seen.shape[dim] is not None or dim in sharded
+            else self._symbol(size, f"{given.variable}.size({dim})")
             for dim, size in enumerate(real.shape)
         ]
         strides = self._strides(given, shape, seen)

@@ -19,16 +19,16 @@ from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 
 from meshfuse.frontend.jit.failures import FailedOp, backward_inside, value_needed
 from meshfuse.frontend.jit.inputs import Inputs
-from meshfuse.frontend.jit.lines import user_line
 from meshfuse.frontend.jit.sizes import like_in_autograd
 from meshfuse.frontend.jit.snapshot import Snapshot
+from meshfuse.frontend.lines import user_line
 from meshfuse.frontend.torch_internals import (
     function_modes_disabled,
     intercept_checkpoints,
     intercept_custom_functions,
     is_traced,
     native_apply,
-    outside_tracing,
+    plainly,
     pytree,
     view_base,
     without_onednn,
@@ -92,7 +92,7 @@ class Substitution(TorchFunctionMode):
         if not is_real(value):
             return value
         if self._discover:
-            with _plainly():
+            with plainly():
                 self._inputs.add_captured(value)
         return self._stand_in(value)
 
@@ -148,7 +148,7 @@ class Substitution(TorchFunctionMode):
         real = self._originals.get(id(self.swap(tensor)))
         if real is None:
             return None
-        with _plainly():
+        with plainly():
             if self._discover:
                 self._inputs.add_gradient_of(real)
             gradient = real.grad
@@ -158,7 +158,7 @@ class Substitution(TorchFunctionMode):
         if threading.get_ident() != self._thread or id(module) in self._snapshot:
             return
         self._snapshot.include([module])
-        with _plainly():
+        with plainly():
             # A module that the function has just built has no state that outlives the call.
             if self._discover and all(map(is_real, [*module.parameters(), *module.buffers()])):
                 self._inputs.add_module(module, type(module).__name__)
@@ -199,10 +199,3 @@ class Substitution(TorchFunctionMode):
         tags = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": next(self._checkpoints)}
         with mock.patch.dict(fx_traceback.get_current_meta(), tags):
             yield
-
-
-@contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """Look at real tensors as they are."""
-    with function_modes_disabled(), outside_tracing():
-        yield

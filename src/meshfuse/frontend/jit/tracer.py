@@ -1,5 +1,6 @@
 """Tracing one call through AOTAutograd."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,15 @@ from torch.fx import traceback as fx_traceback
 
 from meshfuse.errors import MeshfuseError
 from meshfuse.frontend import aot
+from meshfuse.frontend.aten import annotations as annotation_ops
 from meshfuse.frontend.jit import outputs
 from meshfuse.frontend.jit.failures import FailedOp, explain_failure, reject_hidden_tensors
-from meshfuse.frontend.jit.inputs import Inputs
+from meshfuse.frontend.jit.inputs import Input, Inputs
 from meshfuse.frontend.jit.sizes import History, StandIns
 from meshfuse.frontend.jit.substitute import Substitution, is_real
+from meshfuse.frontend.mesh.annotations import recording
+from meshfuse.frontend.mesh.compiler import Argument, MeshCompilation, compile_on_mesh
+from meshfuse.frontend.mesh.meshes import Location, sharding_error
 from meshfuse.frontend.torch_internals import TracingContext, compile_lock, compiling, storage_id, tracing
 
 
@@ -30,7 +35,7 @@ class Call:
 class Trace:
     inputs: Inputs
     stand_ins: StandIns
-    compilation: aot.Compilation
+    compilation: aot.Compilation | MeshCompilation
     outline: outputs.Outline
     written: tuple[int, ...]  # positions in `inputs.tensors` whose sharing of memory matters
     reads_offsets: bool
@@ -40,32 +45,66 @@ def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
     """Tracing starts again each time it finds that the function depends on more than was assumed."""
     with compile_lock:  # Dynamo's, since the same global state of torch's is at stake
         inputs = Inputs(call.function, call.args, call.kwargs)
-        discover, exact = True, False
+        discover, exact, on_mesh = True, False, False
         while True:
+            on_mesh |= any(given.location for given in inputs.tensors)
+            if on_mesh and exact:
+                raise sharding_error(
+                    "on a mesh, a function cannot update an argument that shares memory with another, "
+                    "nor depend on where in memory an argument starts"
+                )
             try:
-                return _attempt(call, inputs, StandIns(inputs.tensors, history, exact), settings, discover)
+                stand_ins = StandIns(inputs.tensors, history, exact)
+                return _attempt(_FlatFunction(call, inputs, stand_ins, discover, on_mesh), inputs, stand_ins, settings)
+            except _FoundAMesh:
+                on_mesh = True
             except _FoundMoreInputs:
                 discover = False
-            except _DependsOnPlacement:
+            except _DependsOnMemory:
                 exact = True
+
+
+def reaches_a_mesh(call: Call) -> bool:
+    """Whether the function calls `shard` or captures a DTensor. It is run on stand-ins, so no tensor changes."""
+    annotations: list[Location] = []
+    tensors: list[Input] = []
+    # A function that cannot be traced is on no mesh, unless it has shown one by then.
+    with compile_lock, contextlib.suppress(Exception):
+        inputs = Inputs(call.function, call.args, call.kwargs)
+        tensors, stand_ins = inputs.tensors, StandIns(inputs.tensors, History(), exact=False)
+        substitution = Substitution(inputs, stand_ins.tensors, discover=True)
+        with stand_ins.fake_mode, compiling(), substitution.active(), recording(annotations):
+            args, kwargs = substitution.swap_arguments((call.args, call.kwargs))
+            call.function(*args, **kwargs)
+    return bool(annotations) or any(given.location for given in tensors)
 
 
 class _FoundMoreInputs(Exception):
     """The function used tensors that were neither its arguments nor their modules' state."""
 
 
-class _DependsOnPlacement(Exception):
+class _FoundAMesh(Exception):
+    """No input is a DTensor, but the function calls `shard`."""
+
+
+class _DependsOnMemory(Exception):
     """It matters where the inputs lie: one that is written shares memory, or the function asks for an offset."""
 
 
-def _attempt(call: Call, inputs: Inputs, stand_ins: StandIns, settings: aot.Settings, discover: bool) -> Trace:
+def _attempt(flat: "_FlatFunction", inputs: Inputs, stand_ins: StandIns, settings: aot.Settings) -> Trace:
     symbols = len(stand_ins.symbols)
     static = [symbols + position for position, given in enumerate(inputs.tensors) if given.is_static]
-    flat = _FlatFunction(call, inputs, stand_ins, discover)
-    module = _Module(flat)
+    module, examples = _Module(flat), [*stand_ins.symbols, *stand_ins.tensors]
+    compilation: aot.Compilation | MeshCompilation
     try:
         with tracing(TracingContext(stand_ins.fake_mode)), fx_traceback.preserve_node_meta(), compiling():
-            compilation = aot.Compiler(settings, static).compile(module, [*stand_ins.symbols, *stand_ins.tensors])
+            if flat.is_on_mesh:
+                aten = aot.trace_to_aten(module, examples)
+                arguments = [Argument("a size", None)] * symbols
+                arguments += [Argument(f"`{given.label}`", given.location) for given in inputs.tensors]
+                compilation = compile_on_mesh(aten, arguments, flat.annotations, settings)
+            else:
+                compilation = aot.Compiler(settings, static).compile(module, examples)
     except Exception as error:
         if (explained := explain_failure(error, flat.failed_op)) is not error:
             raise explained from None
@@ -77,9 +116,10 @@ def _attempt(call: Call, inputs: Inputs, stand_ins: StandIns, settings: aot.Sett
         return Trace(inputs, stand_ins, compilation, flat.outline, tuple(range(len(inputs.tensors))), True)
 
     written = tuple(position - symbols for position in compilation.convention.mutated_inputs)
-    storages = Counter(storage_id(given.tensor) for given in inputs.tensors)
-    if any(storages[storage_id(inputs.tensors[position].tensor)] > 1 for position in written):
-        raise _DependsOnPlacement
+    storages = Counter(storage_id(given.local) for given in inputs.tensors)
+    pieces = [inputs.tensors[position].local for position in written]
+    if any(storages[storage_id(piece)] > 1 for piece in pieces if piece.numel()):
+        raise _DependsOnMemory
     return Trace(inputs, stand_ins, compilation, flat.outline, written, flat.reads_offsets)
 
 
@@ -97,7 +137,9 @@ class _Module(nn.Module):
 class _FlatFunction:
     """The user's function, from a list of stand-ins to a list of results. AOTAutograd runs it at least twice."""
 
-    def __init__(self, call: Call, inputs: Inputs, stand_ins: StandIns, discover: bool) -> None:
+    def __init__(self, call: Call, inputs: Inputs, stand_ins: StandIns, discover: bool, is_on_mesh: bool) -> None:
+        self.is_on_mesh = is_on_mesh
+        self.annotations: list[Location] = []
         self.outline: outputs.Outline | None = None
         self.failed_op: FailedOp | None = None
         self.reads_offsets = False
@@ -105,7 +147,7 @@ class _FlatFunction:
         self._inputs = inputs
         self._symbols = len(stand_ins.symbols)
         self._hides_offsets = not stand_ins.are_exact and not all(
-            _fills_its_storage(given.tensor) for given in inputs.tensors
+            _fills_its_storage(given.local) for given in inputs.tensors
         )
         self._discover = discover
 
@@ -114,8 +156,9 @@ class _FlatFunction:
         substitution = Substitution(self._inputs, stand_ins, self._discover)
         self._discover = False
         results: list[Any] = []
+        self.annotations = []
         try:
-            with substitution.active():
+            with substitution.active(), recording(self.annotations):
                 args, kwargs = substitution.swap_arguments((self._call.args, self._call.kwargs))
                 self.outline = outputs.take_apart(self._call.function(*args, **kwargs), results)
                 results = substitution.swap(results)
@@ -123,13 +166,17 @@ class _FlatFunction:
             self.failed_op = substitution.failed_op
             self.reads_offsets |= substitution.reads_offsets
             if self.reads_offsets and self._hides_offsets:  # which may also be why it failed
-                raise _DependsOnPlacement
+                raise _DependsOnMemory
 
         for label, value in self._inputs.objects.items():  # an empty cache, say, that has just been filled
             reject_hidden_tensors(value, f"argument `{label}`")
         if len(self._inputs.tensors) > len(stand_ins):
             raise _FoundMoreInputs
+        if self.annotations and not self.is_on_mesh:
+            raise _FoundAMesh
         _reject_lost_gradients(results)
+        if self.is_on_mesh:
+            return [annotation_ops.result(each) if isinstance(each, torch.Tensor) else each for each in results]
         return results
 
 

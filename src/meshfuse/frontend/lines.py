@@ -6,11 +6,14 @@ from types import FrameType
 
 import torch
 
-_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}/"
+    for folder in (Path(torch.__file__).parent, Path(__file__).parent, Path(__file__).parents[1] / "nvfuser")
+) + ("<meshfuse",)
 
 
 def user_line(frame: FrameType) -> str:
-    """The innermost frame outside torch and the front end, from `frame` outwards, as a traceback would print it."""
+    """The innermost frame outside torch and our front ends, from `frame` outwards, as a traceback would print it."""
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     file, number = frame.f_code.co_filename, frame.f_lineno

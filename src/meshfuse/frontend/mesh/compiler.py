@@ -1,0 +1,141 @@
+"""From the global graphs that AOTAutograd traced to this rank's programs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import fx
+
+from meshfuse.collectives.channel import perform
+from meshfuse.frontend.aot import AtenGraphs, Settings
+from meshfuse.frontend.aten import to_graph
+from meshfuse.frontend.bugs import BugReporter
+from meshfuse.frontend.compiled_graph import CompiledGraph, Runner
+from meshfuse.frontend.convention import Convention
+from meshfuse.frontend.cuda_graphs.replay import warn_not_captured
+from meshfuse.frontend.mesh.agreement import digest_of
+from meshfuse.frontend.mesh.boundary import Crossing
+from meshfuse.frontend.mesh.meshes import Location, Meshes, sharding_error
+from meshfuse.graph.interpret import interpret
+from meshfuse.graph.ir import Graph, InMemory, Node
+from meshfuse.graph.simplify import simplify
+from meshfuse.graph.symbolic import Size, hint
+from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned
+from meshfuse.sharding.partition import LocalGraphs, partition
+from meshfuse.sharding.plan import Plan
+from meshfuse.sharding.propagate import propagate
+from meshfuse.targets import generates_for
+
+
+@dataclass(frozen=True)
+class Argument:
+    label: str
+    location: Location | None  # None for a plain tensor or a size
+
+
+class Interpreted:
+    """A local graph that runs op by op through PyTorch."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.run: Runner = lambda arguments: interpret(graph, arguments, perform)
+
+
+@dataclass(frozen=True)
+class MeshCompilation:
+    graphs: LocalGraphs
+    forward: CompiledGraph | Interpreted
+    backward: CompiledGraph | Interpreted | None
+    # By position. Plain tensors and sizes have no crossing.
+    arguments: dict[int, Crossing]
+    gradients: dict[int, Crossing]
+    results: dict[int, Crossing]
+    tangents: dict[int, Crossing]
+    convention: Convention
+    inputs_with_gradient: frozenset[int]
+    ranks: tuple[int, ...]
+    digest: str
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return self.graphs.sizes
+
+
+def compile_on_mesh(
+    aten: AtenGraphs, arguments: Sequence[Argument], annotations: Sequence[Location], settings: Settings
+) -> MeshCompilation:
+    if aten.convention.needs_wrappers:
+        raise sharding_error(
+            "on a mesh, meshfuse.jit cannot repeat this function's side effects: it updates an argument that requires "
+            "grad outside torch.no_grad(), changes an argument's shape or strides, or leaves grad mode switched"
+        )
+    if settings.cuda_graphs:
+        warn_not_captured("it runs on a mesh")
+    located = {number: argument.location for number, argument in enumerate(arguments) if argument.location}
+    meshes, rank = Meshes([each.mesh for each in (*located.values(), *annotations)]), dist.get_rank()
+
+    with BugReporter(aten.forward).watching():
+        forward, backward = _lowered(aten.forward), aten.backward and _lowered(aten.backward)
+        joint = join(forward, backward, aten.convention.results, aten.convention.differentiable)
+        constraints = _constraints(joint, meshes, located, annotations)
+        plan = propagate(joint, constraints)
+        graphs = partition(joint, plan, constraints, rank)
+
+    def crossing(label: str, node: Node, strides: tuple[Size, ...], location: Location) -> Crossing:
+        return Crossing(label, node.tensor_type, strides, location, meshes.sharding(location, node.shape), rank)
+
+    inputs = {n: (arguments[n].label, node, node.op.strides) for n, node in enumerate(forward.inputs) if n in located}  # type: ignore[attr-defined]
+    outputs = {n: (node, forward.outputs[n].strides or ()) for n, node in returned(joint.forward.outputs).items()}
+    placed = {n: _result_location(node, n, plan, meshes, annotations) for n, (node, _) in outputs.items()}
+    return MeshCompilation(
+        graphs,
+        forward=_compiled(aten.forward, "forward" if backward else "inference", graphs.forward, settings),
+        backward=aten.backward and graphs.backward and _compiled(aten.backward, "backward", graphs.backward, settings),
+        arguments={n: crossing(*inputs[n], located[n]) for n in inputs},
+        gradients={n: crossing(*inputs[n], located[n].reduced()) for n in inputs},
+        results={n: crossing(f"result {n}", *outputs[n], placed[n]) for n in outputs},
+        tangents={
+            n: crossing(f"the gradient of result {n}", node, node.op.strides, placed[n].reduced())  # type: ignore[attr-defined]
+            for node, n in (joint.tangents or {}).items()
+        },
+        convention=aten.convention,
+        inputs_with_gradient=aten.inputs_with_gradient,
+        ranks=tuple(sorted(constraints.everyone.ranks)),
+        digest=_digest(aten, forward, constraints),
+    )
+
+
+def _lowered(module: fx.GraphModule) -> Graph:
+    # Ops must be ours to have factor rules, also on a device where they will then be interpreted.
+    return simplify(to_graph(module, on_any_device=True))
+
+
+def _constraints(
+    joint: JointGraph, meshes: Meshes, arguments: dict[int, Location], annotations: Sequence[Location]
+) -> Constraints:
+    nodes = joint.forward.nodes + (joint.backward.nodes if joint.backward else ())
+    shapes = {node.op.number: node.shape for node in nodes if isinstance(node.op, Annotation)}
+    inputs = joint.forward.inputs
+    return Constraints(
+        meshes.everyone,
+        meshes.home,
+        {number: meshes.sharding(location, inputs[number].shape) for number, location in arguments.items()},
+        {number: meshes.sharding(annotations[number], shape) for number, shape in shapes.items()},
+    )
+
+
+def _result_location(node: Node, number: int, plan: Plan, meshes: Meshes, annotations: Sequence[Location]) -> Location:
+    if isinstance(node.op, Annotation):
+        return annotations[node.op.number]
+    return meshes.location(plan.forward.outputs[number], node.shape)
+
+
+def _compiled(module: fx.GraphModule, role: str, local: Graph, settings: Settings) -> CompiledGraph | Interpreted:
+    devices = {node.device for node in local.nodes if node.type and not isinstance(node.op, InMemory)}
+    if settings.interpret or (settings.build and not all(map(generates_for, devices))):
+        return Interpreted(local)
+    return CompiledGraph(module, role, None, settings.build, local)
+
+
+def _digest(aten: AtenGraphs, forward: Graph, constraints: Constraints) -> str:
+    types = [(node.dtype, [*map(hint, node.shape)]) for node in forward.inputs if node.type]
+    return digest_of([aten.forward.code, aten.backward.code if aten.backward else "", repr(types), repr(constraints)])

@@ -1,0 +1,257 @@
+"""Runs a graph op by op through PyTorch. It defines what each op means, and is the off switch of sharded programs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from meshfuse.graph import combiners
+from meshfuse.graph import primitives as P
+from meshfuse.graph.collectives import Collective, Stream
+from meshfuse.graph.ir import (
+    Call,
+    Cat,
+    Check,
+    Constant,
+    Full,
+    Gather,
+    Graph,
+    HostScalar,
+    Input,
+    Iota,
+    Node,
+    Operand,
+    Output,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Result,
+    Scatter,
+    Shape,
+    Store,
+    View,
+)
+from meshfuse.graph.layout import layout_of
+from meshfuse.graph.symbolic import (
+    Atom,
+    Axis,
+    Expr,
+    Formula,
+    Quotient,
+    Remainder,
+    Size,
+    Symbol,
+    leaves_of,
+    substitute,
+)
+
+#: Carries out a collective, given its operands and the tensors that it must fill.
+Perform = Callable[[Collective, Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
+
+_REDUCTIONS: dict[combiners.Combiner, Callable[..., torch.Tensor]] = {
+    combiners.SUM: lambda x: x.sum(-1, dtype=x.dtype),
+    combiners.PRODUCT: lambda x: x.prod(-1, dtype=x.dtype),
+    combiners.MAX: lambda x: x.amax(-1),
+    combiners.MIN: lambda x: x.amin(-1),
+}
+
+
+def interpret(graph: Graph, arguments: Sequence[Any], perform: Perform | None = None) -> list[Any]:
+    """For a graph from before memory planning, which is still functional."""
+    return _Interpreter(graph, perform).run(arguments)
+
+
+class _Interpreter:
+    def __init__(self, graph: Graph, perform: Perform | None) -> None:
+        self._graph, self._perform = graph, perform
+        self._users = graph.users()
+        self._values: dict[Node, Any] = {}
+        self._symbols: dict[Atom, int] = {}
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        graph, values = self._graph, self._values
+        values.update(zip(graph.inputs, arguments, strict=True))
+        for node in graph.inputs:
+            self._learn_sizes(node)
+        kept = {*graph.results, *(node for update in graph.updates for node in (update.target, update.value))}
+        for node in graph.nodes:
+            if not isinstance(node.op, Input):
+                values[node] = self._compute(node, [values[operand] for operand in node.inputs])
+            if isinstance(node.op, Result):
+                self._learn_sizes(node)
+                values[node] = self._in_its_layout(node, values[node])
+            for operand in set(node.inputs) - kept:
+                if self._users[operand][-1] is node:
+                    del values[operand]
+        for update in graph.updates:
+            values[update.target].copy_(values[update.value])
+        return [self._output(output) for output in graph.outputs]
+
+    def _compute(self, node: Node, operands: list[Any]) -> Any:
+        match node.op:
+            case Call(Collective() as collective):
+                assert self._perform is not None, "this graph communicates"
+                results = [self._empty(result, result.op.strides) for result in self._users[node]]  # type: ignore[attr-defined]
+                self._perform(collective, [operand.contiguous() for operand in operands], results)
+                return results
+            case Call(target, args, kwargs):
+                args, kwargs = fx.node.map_aggregate((args, kwargs), lambda value: self._argument(value, operands))
+                return target(*args, **kwargs)
+            case Result(path=path):
+                value = operands[0]
+                for subscript in path:
+                    value = value[subscript]
+                return value
+            case Constant(value=value):
+                return value
+            case HostScalar():
+                return torch.tensor(operands[0], dtype=node.dtype)
+            case Stream():
+                return operands[0]
+            case Store(strides):
+                return self._empty(node, strides).copy_(operands[0]) if operands else self._empty(node, strides)
+        return self._compute_tensor(node, self._shape(node.shape), operands)
+
+    def _compute_tensor(self, node: Node, shape: list[int], operands: list[torch.Tensor]) -> torch.Tensor:
+        match node.op:
+            case Full(value):
+                return torch.tensor(value, dtype=node.dtype, device=node.device).expand(shape)
+            case Iota(value):
+                return self._index([value], shape, node.device)[0]
+            case Pointwise(P.cast | P.copy):
+                return operands[0].to(node.device, node.dtype)
+            case Pointwise(P.bitcast):
+                return operands[0].view(node.dtype)
+            case Pointwise(primitive) if primitive.reference:
+                return primitive.reference(*(operand.to(node.device) for operand in operands))
+            case Check(message):
+                if not operands[1].all():
+                    raise RuntimeError(message)
+                return operands[0]
+            case Reduce() as reduction:
+                return _reduce(reduction, operands).reshape(shape)
+            case Reshape():
+                return operands[0].reshape(shape)
+            case Cat(dim):
+                return torch.cat(operands, dim)
+            case View(index):
+                return self._view(operands[0], index, shape)
+            case Gather(index, wraps):
+                return operands[0][self._lookup(node, index, wraps, shape, operands[1:])]
+            case Scatter(index, wraps):
+                base, values, *indices = operands
+                result = base.clone(memory_format=torch.contiguous_format)
+                result[self._lookup(node, index, wraps, list(values.shape), indices)] = values
+                return result
+        raise AssertionError(f"{node.op} has no meaning here")
+
+    def _view(self, source: torch.Tensor, index: Sequence[Size], shape: list[int]) -> torch.Tensor:
+        """Shares the source's memory where strides can, as in eager."""
+        address = sum(self._with_sizes(entry) * stride for entry, stride in zip(index, source.stride()))
+        axes = {int(leaf.name[1:]): leaf for leaf in leaves_of(address) if isinstance(leaf, Axis)}
+        origin = dict.fromkeys(axes.values(), 0)
+        offset = substitute(address, origin)
+        strides: list[Any] = [
+            substitute(address, origin | {axes[dim]: 1}) - offset if dim in axes else 0 for dim in range(len(shape))
+        ]
+        is_affine = address == offset + sum(strides[dim] * axis for dim, axis in axes.items())
+        if 0 in shape:
+            return source.new_empty(shape)
+        if is_affine and min(strides, default=0) >= 0:
+            return source.as_strided(shape, strides, source.storage_offset() + self._size(offset))
+        return source[self._index(index, shape, source.device)]
+
+    def _lookup(
+        self, node: Node, index: Sequence[Size], wraps: bool, shape: list[int], indices: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, ...]:
+        if not wraps and any((each < 0).any() for each in indices):  # PyTorch checks the other bound
+            raise IndexError(f"index out of range in {node.origin.op}")
+        return self._index(index, shape, node.device, [each.to(node.device, torch.int64) for each in indices])
+
+    def _index(
+        self, index: Sequence[Size], shape: list[int], device: torch.device, indices: Sequence[torch.Tensor] = ()
+    ) -> tuple[torch.Tensor, ...]:
+        """Each entry of an op's index, at every position of `shape`."""
+
+        def axis_value(axis: Axis) -> torch.Tensor:
+            number = int(axis.name[1:])
+            if axis.name.startswith("j"):
+                return indices[number]
+            return torch.arange(shape[number], device=device).reshape(-1, *[1] * (len(shape) - 1 - number))
+
+        def value(size: Size) -> Any:
+            match size:
+                case _ if isinstance(size, int) or not size.varies:
+                    return self._size(size)
+                case Axis():
+                    return axis_value(size)
+                case Quotient(left, right):
+                    return value(left) // value(right)
+                case Remainder(left, right):
+                    return value(left) % value(right)
+            return sum(coefficient * math.prod(map(value, atoms)) for atoms, coefficient in size.terms.items())
+
+        return tuple(torch.as_tensor(value(entry), device=device).expand(shape) for entry in index)
+
+    def _argument(self, value: Any, operands: Sequence[Any]) -> Any:
+        if isinstance(value, Operand):
+            return operands[value.position]
+        return self._size(value) if isinstance(value, Expr) else value
+
+    def _output(self, output: Output) -> Any:
+        if isinstance(output.value, Node):
+            return self._in_its_layout(output.value, self._values[output.value])
+        return self._size(output.value) if isinstance(output.value, Expr) else output.value
+
+    def _in_its_layout(self, node: Node, value: Any) -> Any:
+        layout = layout_of(node) if node.type else None
+        if layout is None:
+            return value
+        strides = self._shape(layout.strides)
+        is_right = all(extent <= 1 or a == b for extent, a, b in zip(value.shape, value.stride(), strides))
+        return value if is_right or 0 in strides else self._empty(node, layout.strides).copy_(value)
+
+    def _empty(self, node: Node, strides: Shape) -> torch.Tensor:
+        return torch.empty_strided(self._shape(node.shape), self._shape(strides), dtype=node.dtype, device=node.device)
+
+    # Sizes.
+
+    def _learn_sizes(self, node: Node) -> None:
+        """From each size of an input or a result that is linear in one unknown symbol."""
+        assert isinstance(node.op, Input | Result)
+        value = self._values[node]
+        facts = [(node.op.value, value)] if node.op.value is not None else []
+        for size, actual in facts + (list(zip(node.shape, value.shape)) if node.type else []):
+            size = self._with_sizes(size)
+            if len(leaves_of(size)) == 1:
+                (symbol,) = leaves_of(size)
+                rest = substitute(size, {symbol: 0})
+                factor = substitute(size, {symbol: 1}) - rest
+                if size == symbol * factor + rest:
+                    self._symbols[symbol] = (actual - rest) // factor
+
+    def _with_sizes(self, size: Size) -> Size:
+        for leaf in leaves_of(size) - self._symbols.keys():
+            if isinstance(leaf, Formula) and all(isinstance(self._with_sizes(need), int) for need in leaf.needs):
+                names = {symbol.name: value for symbol, value in self._symbols.items() if isinstance(symbol, Symbol)}
+                self._symbols[leaf] = eval(leaf.source, {"math": math, **names})
+        return substitute(size, self._symbols)
+
+    def _size(self, size: Size) -> int:
+        value = self._with_sizes(size)
+        assert isinstance(value, int), f"nothing in the graph gives the size {size} its value"
+        return value
+
+    def _shape(self, shape: Shape) -> list[int]:
+        return [self._size(size) for size in shape]
+
+
+def _reduce(reduction: Reduce, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    count = len(reduction.dims)
+    rows = [operand.movedim(reduction.dims, tuple(range(-count, 0))).flatten(-count) for operand in operands]
+    if reduction.combiner in _REDUCTIONS:
+        return _REDUCTIONS[reduction.combiner](rows[0])
+    find = {combiners.ARGMAX: torch.max, combiners.ARGMIN: torch.min}[reduction.combiner]
+    return rows[reduction.part].gather(-1, find(rows[0], -1, keepdim=True).indices)

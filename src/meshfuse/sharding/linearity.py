@@ -1,0 +1,46 @@
+"""Which ops can be applied to the terms of a reduction that is still to be made: f(a) + f(b) = f(a + b)."""
+
+import math
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.collectives import Stream
+from meshfuse.graph.combiners import SUM, Combiner, Simple
+from meshfuse.graph.factors import Operation, Share, Split
+from meshfuse.graph.ir import Cat, Full, Node, Pointwise, Reduce, Reshape, Store, View
+from meshfuse.sharding.placement import AVERAGE
+
+
+def split_on_terms(operation: Operation, combiner: Combiner) -> Split | None:
+    """How each rank can run an op on its own terms, and have a term of the result."""
+    operands = _operand_shares(operation, combiner)
+    return None if operands is None else Split(operands, (combiner,))
+
+
+def _operand_shares(operation: Operation, combiner: Combiner) -> tuple[Share, ...] | None:
+    node, all_terms = operation.node, (combiner,) * len(operation.operands)
+    assert isinstance(combiner, Simple)
+    match operation.op:
+        case View() | Reshape() | Store() | Stream() | Cat() | Pointwise(P.copy):
+            return all_terms
+        case _ if combiner is AVERAGE:
+            return None
+        case Reduce(ours) if ours is combiner:
+            return all_terms
+        case Pointwise(primitive) if primitive is combiner.primitive:
+            return all_terms
+        case _ if combiner is not SUM:
+            return None
+        case Pointwise(P.sub | P.neg):
+            return all_terms
+        case Pointwise(P.cast) if node.dtype.is_floating_point and node.inputs[0].dtype.is_floating_point:
+            return all_terms if node.dtype.itemsize > 1 else None
+        case Pointwise(P.mul | P.div) if node.dtype.is_floating_point and _is_a_scale(node.inputs[1]):
+            return SUM, None
+        case Pointwise(P.mul) if _is_a_scale(node.inputs[0]):
+            return None, SUM
+    return None
+
+
+def _is_a_scale(node: Node) -> bool:
+    """Any other factor may be infinite, and then terms of both signs would sum to NaN."""
+    return isinstance(node.op, Full) and math.isfinite(node.op.value) and node.op.value != 0

@@ -1,0 +1,97 @@
+"""Decides where every value of a joint graph lives, from the few placements that the user gave."""
+
+from meshfuse.graph.factors import Operation, operations
+from meshfuse.graph.ir import Call, Graph, Input, Node
+from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, returned
+from meshfuse.sharding.placement import Sharding
+from meshfuse.sharding.plan import Phase, Plan, Step, common_share
+from meshfuse.sharding.pull import Wants, pull
+from meshfuse.sharding.push import Push
+
+
+def propagate(joint: JointGraph, constraints: Constraints) -> Plan:
+    return _Propagation(joint, constraints).run()
+
+
+class _Propagation:
+    def __init__(self, joint: JointGraph, constraints: Constraints) -> None:
+        self.joint, self.constraints = joint, constraints
+        self.plan = Plan()
+        self.annotated: dict[int, Node] = {}  # the input of each annotation
+        self.used_in_forward: Wants = {}
+
+    def run(self) -> Plan:
+        plan, forward, backward = self.plan, self.joint.forward, self.joint.backward
+        updates = [(update.value, self._argument(update.target)) for update in forward.updates]
+        self._push(forward, plan.forward, dict(updates))
+        results = returned(forward.outputs)
+        plan.forward.outputs = {number: self._result(node) for number, node in results.items()}
+        wanted = updates + [(node, plan.forward.outputs[number]) for number, node in results.items()]
+        self.used_in_forward = pull(plan.forward.steps, plan, wanted)
+        if backward is None:
+            return plan
+
+        gradients, arguments = returned(backward.outputs), forward.inputs
+        plan.backward.outputs = {number: self._argument(arguments[number]).reduced() for number in gradients}
+        pinned = [(node, plan.backward.outputs[number]) for number, node in gradients.items()]
+        self._push(backward, plan.backward, dict(pinned))
+        # Once more over both, since only now is it known in which form the backward wants what is saved.
+        steps, boundary = plan.forward.steps + plan.backward.steps, len(plan.forward.steps)
+        pull(steps, plan, wanted + pinned)
+        plan.forward.steps, plan.backward.steps = steps[:boundary], steps[boundary:]
+        return plan
+
+    def _push(self, graph: Graph, phase: Phase, pinned: dict[Node, Sharding]) -> None:
+        push = Push(graph, self.plan, self.constraints, pinned)
+        for operation in operations(graph):
+            phase.steps.append(self.plan.record(self._given_step(operation) or push.step_for(operation)))
+
+    def _given_step(self, operation: Operation) -> Step | None:
+        """For an op whose placement is not open to choice."""
+        node, tangents = operation.node, self.joint.tangents or {}
+        match operation.op:
+            case Input() if node in tangents:
+                return Step.placed(operation, self.plan.forward.outputs[tangents[node]].reduced())
+            case Input():
+                return Step.placed(operation, self._argument(node))
+            case Annotation(number, is_gradient=True) if number in self.annotated:
+                return Step.placed(operation, self.plan.homes[self.annotated[number]].reduced())
+            case Annotation(number, is_gradient):
+                self.annotated.setdefault(number, node.inputs[0])
+                asked = self.constraints.annotations[number]
+                return Step.placed(operation, asked.reduced() if is_gradient else asked)
+            case Saved():
+                return Step.placed(operation, self._saved(node.inputs[0]))
+            case Call(mutates=True) if operation.operands and operation.operands[0].type:
+                # It writes to the piece that is there, so all else must follow that.
+                written = self.plan.homes[operation.operands[0]]
+                return Step.following(operation, written)
+        return None
+
+    def _argument(self, node: Node) -> Sharding:
+        assert isinstance(node.op, Input)
+        return self.constraints.arguments.get(node.op.position, Sharding.replicated(self.constraints.everyone))
+
+    def _result(self, node: Node) -> Sharding:
+        home = self.plan.homes[node]
+        if isinstance(node.op, Annotation):
+            return home
+        if home.mesh == self.constraints.everyone and home.is_replicated:
+            return Sharding.replicated(self.constraints.home)
+        return home.reduced().expressible(node.shape)
+
+    def _saved(self, node: Node) -> Sharding:
+        """An activation is saved in the fullest form that the forward made anyway.
+
+        An argument is kept as it came, so a weight that was gathered is freed, and gathered again in the backward.
+        """
+        saved = self.plan.homes[node]
+        uses = [use.reduced() for use in self.used_in_forward.get(node, []) if use.mesh == saved.mesh]
+        if not uses or (argument_behind(node) and not saved.is_partial):
+            return saved.reduced()
+        if saved.is_partial:
+            return Sharding(saved.mesh, tuple(common_share(uses, axis) for axis in saved.mesh.axes))
+        for axis in saved.mesh.axes:
+            if any(use.shares[axis] is None for use in uses):
+                saved = saved.but(axis, None)
+        return saved

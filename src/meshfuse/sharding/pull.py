@@ -1,0 +1,126 @@
+"""Propagation backwards: an op makes its result in the form that its users want, wherever that costs no more.
+
+- Replicated work of which only a piece is wanted is done for that piece, and only on the mesh that wants it.
+  So an all-reduce whose result would be sliced becomes a reduce-scatter.
+- A view passes a resharding on to its source, where all the views of that tensor share it.
+- The reduction of a partial value moves back to where it is smallest.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.factors import Cut, Operation, Share, Split
+from meshfuse.graph.ir import Call, Input, Node
+from meshfuse.graph.symbolic import hint
+from meshfuse.sharding.costs import size_in_bytes
+from meshfuse.sharding.joint import Annotation, Saved, argument_behind
+from meshfuse.sharding.placement import Sharding
+from meshfuse.sharding.plan import Plan, Step, common_share
+
+Wants = dict[Node, list[Sharding]]
+
+# One collective costs as much as this many bytes more in another, which breaks ties in favour of fewer.
+_LATENCY_IN_BYTES = 1
+
+
+def pull(steps: list[Step], plan: Plan, outputs: Iterable[tuple[Node, Sharding]]) -> Wants:
+    """Improves the steps in place, and returns the forms in which each value is used."""
+    wants: Wants = defaultdict(list)
+    for node, sharding in outputs:
+        wants[node].append(sharding)
+    reduces_sooner = _cheaper_before(steps, plan)
+    for index, step in reversed(list(enumerate(steps))):
+        operation = step.operation
+        if not any(wants[result] for result in operation.results):
+            continue  # it is only saved, and the backward has not been placed yet
+        if not _is_fixed(operation):
+            step = _on_the_wanted_mesh(step, plan, wants)
+            for axis in step.mesh.axes:
+                step = _in_the_wanted_form(step, axis, wants, (operation.node, axis) in reduces_sooner)
+            steps[index] = plan.record(step)
+        for number, operand in enumerate(operation.operands):
+            wants[operand].append(step.operand(number))
+    return wants
+
+
+def _is_fixed(operation: Operation) -> bool:
+    match operation.op:
+        case Input() | Annotation():
+            return True
+        case Saved():
+            return argument_behind(operation.operands[0]) is not None
+        case Call(target, mutates=mutates):
+            # Every rank draws, so that the generators stay in step.
+            is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not operation.factors
+            return mutates or is_random or (not operation.factors and not all(x.type for x in operation.results))
+    return False
+
+
+def _on_the_wanted_mesh(step: Step, plan: Plan, wants: Wants) -> Step:
+    operation = step.operation
+    meshes = {want.mesh for result in operation.results for want in wants[result]}
+    if len(meshes) > 1 or step.mesh in meshes or any(step.splits):
+        return step
+    (mesh,) = meshes
+    homes = [plan.homes[operand] for operand in operation.operands]
+    is_at_hand = all(home.is_replicated and home.mesh.includes(mesh) for home in homes)
+    return Step.replicated(operation, mesh) if is_at_hand or _shows_all_of_its_source(operation.node) else step
+
+
+def _in_the_wanted_form(step: Step, axis: int, wants: Wants, reduces_sooner: bool) -> Step:
+    operation, split = step.operation, step.splits[axis]
+    used = {number: wants[result] for number, result in enumerate(operation.results) if result.type and wants[result]}
+    if not used or any(want.mesh != step.mesh for shardings in used.values() for want in shardings):
+        return step
+    wanted = {number: common_share(shardings, axis) for number, shardings in used.items()}
+    first = next(iter(used))
+    if isinstance(wanted[first], Combiner):
+        return step
+
+    is_wanted_whole = any(want.shares[axis] is None for want in used[first])
+    is_view = _shows_all_of_its_source(operation.node) and (wanted[first] is not None or is_wanted_whole)
+    if not (split is None or reduces_sooner or is_view):
+        return step
+    better = _split_giving(operation, wanted)
+    if better and step.allows(axis, better, used[first][0]):
+        return step.but(axis, better)
+    # A view that cannot take the wanted cut keeps its own, and the resharding comes after it.
+    return step.but(axis, None) if wanted[first] is None or (reduces_sooner and not is_view) else step
+
+
+def _split_giving(operation: Operation, wanted: dict[int, Share]) -> Split | None:
+    number, cut = next(iter(wanted.items()))
+    if not isinstance(cut, Cut):
+        return None
+    split = Split((cut,), (cut,)) if isinstance(operation.op, Saved) else operation.split_from_result(number, cut)
+    return split if split and all(split.results[number] == share for number, share in wanted.items()) else None
+
+
+def _shows_all_of_its_source(node: Node) -> bool:
+    return node.is_view and hint(node.numel) >= hint(node.inputs[0].numel)
+
+
+def _cheaper_before(steps: list[Step], plan: Plan) -> set[tuple[Node, int]]:
+    """The ops that run on terms along an axis, although reducing those before them would move no more bytes."""
+    cheapest: dict[tuple[Node, int], int] = {}  # the least that reducing a value, or what it is made of, can cost
+    found = set()
+    for step in steps:
+        operation = step.operation
+        for axis, split in enumerate(step.splits):
+            if split is None or any(isinstance(share, Cut) for share in split.operands):
+                continue
+            homes = {operand: plan.homes[operand] for operand in operation.operands}
+            terms = [
+                x for x, home in homes.items() if home.mesh == step.mesh and isinstance(home.shares[axis], Combiner)
+            ]
+            if not terms or not isinstance(split.results[0], Combiner) or isinstance(operation.op, Annotation):
+                continue
+            before = sum(cheapest.get((term, axis), size_in_bytes(term) + _LATENCY_IN_BYTES) for term in terms)
+            after = size_in_bytes(operation.node) + _LATENCY_IN_BYTES
+            cheapest[operation.node, axis] = min(before, after)
+            if before <= after:
+                found.add((operation.node, axis))
+    return found

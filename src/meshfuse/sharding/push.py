@@ -1,0 +1,119 @@
+"""Propagation forwards: each op is split as its operands already are, and a conflict goes to the fewest bytes."""
+
+from collections.abc import Iterator
+
+from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.factors import Cut, Operation, Share, Split, operation_of
+from meshfuse.graph.ir import Call, Graph, Node
+from meshfuse.sharding.costs import axis_cost, cost
+from meshfuse.sharding.joint import Annotation, Constraints, argument_behind, returned
+from meshfuse.sharding.linearity import split_on_terms
+from meshfuse.sharding.placement import Mesh, Sharding
+from meshfuse.sharding.plan import Plan, Step
+
+# How many ops past a conflict are searched for a placement that the user has asked for.
+_LOOKAHEAD = 16
+
+
+class Push:
+    """Chooses a step for each op of one graph, in order."""
+
+    def __init__(self, graph: Graph, plan: Plan, constraints: Constraints, pinned: dict[Node, Sharding]) -> None:
+        """`pinned` says where some of the graph's outputs must end up."""
+        self._plan, self._constraints, self._pinned = plan, constraints, pinned
+        self._users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        for node in graph.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                self._users.setdefault(operand, []).append(node)
+        self._leaving = {*returned(graph.outputs).values(), *(update.value for update in graph.updates)}
+        self._gathered: set[tuple[Node, Mesh, int]] = set()  # already paid for
+
+    def step_for(self, operation: Operation) -> Step:
+        step = Step.replicated(operation, self._mesh_for(operation))
+        for axis in step.mesh.axes:
+            options = list(dict.fromkeys(self._options(step, axis)))
+            if len(options) > 1:
+                options = [min(options, key=lambda split: self._price(step, axis, split))]
+            step = step.but(axis, options[0] if options else None)
+            self._note_gathers(step, axis)
+        return step
+
+    def _mesh_for(self, operation: Operation) -> Mesh:
+        homes = [(node, self._plan.homes[node]) for node in operation.operands if node.type]
+        meshes = list(dict.fromkeys(home.mesh for _, home in homes))
+        if len(meshes) < 2:
+            return meshes[0] if meshes else self._constraints.everyone
+
+        def bytes_moved(mesh: Mesh) -> tuple[float, float, int]:
+            """Activations go to the weights, whatever their size: a stage of a pipeline is where its weights are."""
+            moved = [(node, cost(node, home, Sharding.replicated(mesh))) for node, home in homes if home.mesh != mesh]
+            of_arguments = sum(size for node, size in moved if argument_behind(node))
+            return of_arguments, sum(size for _, size in moved), len(mesh.ranks)
+
+        return min(meshes, key=bytes_moved)
+
+    def _shares(self, step: Step, axis: int) -> list[Share]:
+        """What the operands are now. One that comes from another mesh can arrive in any form."""
+        homes = (self._plan.homes[node] for node in step.operation.operands)
+        return [home.shares[axis] if home.mesh == step.mesh else None for home in homes]
+
+    def _options(self, step: Step, axis: int) -> Iterator[Split]:
+        operation, shares = step.operation, self._shares(step, axis)
+        for number, (node, share) in enumerate(zip(operation.operands, shares)):
+            split = None
+            if isinstance(share, Cut):
+                split = operation.split_from_operand(number, share)
+            elif isinstance(share, Combiner) and self._has_one_use(node) and set(shares) <= {share, None}:
+                # Reducing as late as possible lets sums meet. Where none did, `pull` moves the reduction back.
+                split = split_on_terms(operation, share)
+            if split and step.allows(axis, split, self._plan.homes[node]):
+                yield split
+
+    def _has_one_use(self, node: Node) -> bool:
+        return len(self._users[node]) == 1 and node not in self._leaving
+
+    def _price(self, step: Step, axis: int, split: Split) -> float:
+        operation, ranks = step.operation, step.mesh.shape[axis]
+        operands = sum(
+            axis_cost(node, have, want, ranks)
+            for node, have, want in zip(operation.operands, self._shares(step, axis), split.operands)
+            if (node.base, step.mesh, axis) not in self._gathered
+        )
+        results = zip(operation.results, split.results)
+        return operands + sum(self._onward_cost(node, share, step.mesh, axis) for node, share in results)
+
+    def _onward_cost(self, node: Node, share: Share, mesh: Mesh, axis: int) -> float:
+        """Of bringing a result to the placement that lies ahead of it. If none is near, terms must still be reduced."""
+        if node.type is None:
+            return 0.0
+        ranks = mesh.shape[axis]
+        ahead, carried = node, share
+        for _ in range(_LOOKAHEAD):
+            wanted, users = self._wanted(ahead), self._users[ahead]
+            if wanted and wanted.mesh == mesh:
+                return axis_cost(ahead, carried, wanted.shares[axis], ranks)
+            if len(users) != 1 or isinstance(users[0].op, Call | Annotation):
+                break
+            if isinstance(carried, Cut):
+                split = operation_of(users[0]).split_from_operand(users[0].inputs.index(ahead), carried)
+                if split is None:
+                    return axis_cost(ahead, carried, None, ranks)
+                carried = split.results[0]
+            ahead = users[0]
+        return axis_cost(node, share, None, ranks) if isinstance(share, Combiner) else 0.0
+
+    def _wanted(self, node: Node) -> Sharding | None:
+        for user in self._users[node]:
+            if isinstance(user.op, Annotation) and not user.op.is_gradient:
+                return self._constraints.annotations[user.op.number]
+        return self._pinned.get(node)
+
+    def _note_gathers(self, step: Step, axis: int) -> None:
+        operation, split = step.operation, step.splits[axis]
+        for number, (node, share) in enumerate(zip(operation.operands, self._shares(step, axis))):
+            if not isinstance(share, Cut) or (split and split.operands[number]):
+                continue
+            self._gathered.add((node.base, step.mesh, axis))
+            if split is None:
+                what = f"no sharding rule for dim {share.dim} as it is cut" if operation.factors else "no sharding rule"
+                self._plan.reasons.setdefault(node.base, f"{operation.node.origin.op} has {what}")
