@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -43,3 +45,24 @@ def test_every_command_has_help(words, capsys):
 def test_importing_meshfuse_loads_no_compiler():
     check = "import sys, meshfuse; print(sorted({'torch._dynamo', 'llvmlite', 'meshfuse.pipeline'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
+
+
+@pytest.mark.gpu
+def test_doctor_and_the_demo_use_the_gpu(capsys):
+    assert main(["doctor"]) == 0
+    assert "GiB: a generated kernel ran correctly" in capsys.readouterr().out
+    assert main(["demo"]) == 0
+    assert "A transformer block on cuda" in capsys.readouterr().out
+
+
+def test_doctor_names_a_failure_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr("meshfuse.targets.cpu.target.link_symbol", lambda symbol: False)
+    monkeypatch.setattr("tempfile.tempdir", os.environ["MESHFUSE_CACHE_DIR"])  # where the bug's script goes
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED" in output and "no OpenMP runtime" in output and "cache:" in output
+
+
+def test_the_manual_lists_every_command():
+    page = (Path(__file__).parents[2] / "docs" / "getting-started.md").read_text()
+    assert [words for words in COMMANDS if f"`meshfuse {words}" not in page] == []

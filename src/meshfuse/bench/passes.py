@@ -35,7 +35,7 @@ def time_passes(device: torch.device, layers: int) -> dict[str, float]:
     instance = Instance(MODELS["llama_train"], device, layers)
     with aot_config.patch(force_non_lazy_backward_lowering=True):
         aot_module_simplified(
-            _ReturningTuple(instance.network),
+            _ReturningTuple(instance.network),  # type: ignore[arg-type]
             instance.inputs,
             compile_and_time,  # type: ignore[arg-type]
             partition_fn=min_cut_rematerialization_partition,
