@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from meshfuse.graph.collectives import loop_of
-from meshfuse.graph.ir import Full, Gather, Graph, Node, Origin, Write
+from meshfuse.graph.ir import Full, Gather, Graph, Node, Origin, Pointwise, View, Write
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
 from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of
@@ -65,8 +65,10 @@ def _reads(graph: Graph) -> dict[tuple[Origin, Node], dict[Node, int]]:
             continue
         for position, operand in enumerate(node.inputs):
             source = operand.base
-            is_overwritten = position == 0 and isinstance(node.op, Write)
-            if source.origin == node.origin or not source.type or isinstance(source.op, Full) or is_overwritten:
+            if source.origin == node.origin or not source.type or isinstance(source.op, Full):
+                continue
+            # Tracing splits `x.mul_(2)` into a product and a write, but eager multiplies straight into x.
+            if isinstance(node.op, Write) and (position == 0 or (position == 1 and isinstance(source.op, Pointwise))):
                 continue
             is_looked_up = position == 0 and isinstance(node.op, Gather)
             reads[node.origin, source][operand] = hint(node.numel) if is_looked_up else _distinct_elements(operand)
@@ -77,6 +79,7 @@ def _distinct_elements(view: Node) -> int:
     """A broadcast has more positions than elements."""
     counts = [hint(view.numel)]
     while view.is_view:
+        if isinstance(view.op, View):
+            counts.append(hint(extent_of({axis for entry in view.op.index for axis in axes_of(entry)})))
         view = view.inputs[0]
-        counts.append(hint(view.numel))
     return min(counts)
