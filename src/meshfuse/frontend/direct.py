@@ -78,7 +78,7 @@ def _with_autograd(
     differentiable, count = convention.differentiable, convention.results
     constant = [position for position in range(count) if position not in differentiable]
     # Autograd would otherwise walk into the history of an argument that gets no gradient, which may be freed.
-    detached = [position for position in backward.inputswithout_gradient if requires_grad[position]]
+    detached = [position for position in backward.inputs_without_gradient if requires_grad[position]]
 
     class Fused(torch.autograd.Function):
         @staticmethod
