@@ -1,7 +1,11 @@
 """What it means for a compiled result to match eager's."""
 
 import torch
-from torch.utils._pytree import tree_map
+from functorch.compile import aot_function, nop
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 
 def in_float64(tree):
@@ -22,6 +26,28 @@ def significant_strides(tensor):
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return []
     return [stride for stride, extent in zip(tensor.stride(), tensor.shape) if extent > 1]
+
+
+def traced_results(function, *args):
+    """The fake results that PyTorch's tracing predicts. For a few ops their strides are not those of the real ones."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    fakes = tree_map_only(torch.Tensor, lambda x: mode.from_tensor(x.detach(), static_shapes=True), args)
+    leaves, structure = tree_flatten(fakes)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def of_tensors(*tensors):
+        given = dict(zip(places, tensors))
+        return tree_leaves(function(*structure.unflatten(given.get(place, leaf) for place, leaf in enumerate(leaves))))
+
+    with mode, enable_python_dispatcher():
+        return aot_function(of_tensors, nop)(*(leaves[place] for place in places))
+
+
+def has_strides_of(tensor, traced):
+    """Tracing takes a tensor whose size depends on data to be contiguous."""
+    if all(isinstance(extent, int) for extent in traced.shape):
+        return significant_strides(tensor) == significant_strides(traced)
+    return tensor.is_contiguous()
 
 
 def is_close(ours, eagers):

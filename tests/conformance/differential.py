@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from conformance.compare import significant_strides
+from conformance.compare import has_strides_of, significant_strides, traced_results
 from conformance.guarded import GuardedMemory
 from harness import copy_to, device_of, generating_for
 
@@ -48,7 +48,9 @@ def _compare(program, actual, our_inputs, expected, eagers_inputs):
     ):
         for name, ours, eagers in zip(names, our_results, eagers_results, strict=True):
             torch.testing.assert_close(ours, eagers, equal_nan=True, msg=f"{name}: {{}}".format, **tolerances)
-            assert significant_strides(ours) == significant_strides(eagers), f"{name} has other strides"
+            if significant_strides(ours) != significant_strides(eagers):
+                (traced,) = traced_results(program.function(returning=name), *eagers_inputs)
+                assert has_strides_of(ours, traced), f"{name} has other strides"
     for number, (ours, eagers) in enumerate(zip(our_inputs, eagers_inputs)):
         assert torch.equal(_whole_storage(ours), _whole_storage(eagers)), f"x{number} is left with other values"
     assert _sharing([*our_inputs, *actual[0]]) == _sharing([*eagers_inputs, *expected[0]]), "other tensors are aliased"

@@ -1,7 +1,7 @@
 """Checks many random programs: `PYTHONPATH=tests python -m conformance.run_programs --programs 20000 failures/`.
 
 Programs run in batches, each with a seed and a process of its own, so that a fault on a guard page ends only its
-batch. A failing program is saved in the folder, to read as text and to load as a pickle.
+batch. A failing program is saved in the folder, as text to read, and `--retry` checks those again.
 """
 
 import argparse
@@ -60,13 +60,29 @@ def _run_batch(seed, count, options, checked, failed):
     check()
 
 
+def _retry(options):
+    for path in sorted(options.folder.glob(f"{options.target}-*.pickle")):
+        program = pickle.loads(path.read_bytes())
+        try:
+            check_program(program, options.target)
+        except Exception:
+            _save(path, program, traceback.format_exc())
+            print(f"{path.stem} still fails")
+        else:
+            _forget(path)
+    return any(options.folder.glob(f"{options.target}-*.pickle"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--target", default="cpu", choices=("cpu", "avx2", "portable", "shim", "cuda"))
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
+    parser.add_argument("--retry", action="store_true", help="check only the programs saved in the folder")
     options = parser.parse_args()
+    if options.retry:
+        return _retry(options)
     options.folder.mkdir(parents=True, exist_ok=True)
 
     context = multiprocessing.get_context("fork")

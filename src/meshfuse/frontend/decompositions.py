@@ -35,6 +35,8 @@ _ALSO_DECOMPOSED = (
     *(aten._batch_norm_no_update, aten.batch_norm_backward, aten._fused_rms_norm, aten.mish_backward),
     *(aten.permute_copy, aten.view_copy, aten.narrow_copy, aten.unbind_copy),
 )
+_EVENLY_SPACED = (aten.linspace, aten.logspace)
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -82,14 +84,38 @@ def group_norm(
     return result.reshape(x.shape).to(x.dtype).contiguous(memory_format=memory_format), *statistics  # type: ignore[return-value]
 
 
+def _into_a_dense_base(scatter: Any) -> Callable[..., Tensor]:
+    """In torch 2.11 the fake result keeps the zero strides of an expanded base, and the ops after it rely on those."""
+
+    def decomposition(base: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_expanded = any(isinstance(stride, int) and stride == 0 for stride in base.stride())
+        if not is_expanded or base.is_contiguous():
+            return NotImplemented
+        return scatter(base.contiguous(), *args, **kwargs)
+
+    return decomposition
+
+
+def _for_floats_only(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For an integer result, eager truncates the two ends first, and the stock decomposition does not."""
+
+    def decomposition(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
+        return stock(*args, dtype=dtype, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return decomposition
+
+
 def _stays_whole(op: Any) -> bool:
     return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
 
 
 @functools.cache
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    table = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
-    return {op: rule for op, rule in table.items() if not _stays_whole(op)} | {
+    stock = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
+    table = {op: rule for op, rule in stock.items() if not _stays_whole(op)}
+    table |= {op: _for_floats_only(rule) for op, rule in table.items() if op.overloadpacket in _EVENLY_SPACED}
+    table |= {op: _into_a_dense_base(op) for op in _SCATTERS}
+    return table | {
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.native_group_norm.default: group_norm,

@@ -29,6 +29,7 @@ class Origin:
     line: int = 0
     code: str = ""
     op: str = ""
+    call: int = 0  # numbers the ops that eager would run; the parts of a decomposition share a number
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.code}"

@@ -34,7 +34,7 @@ def is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def is_update(node: fx.Node) -> bool:
+def _is_update(node: fx.Node) -> bool:
     """Functionalisation leaves one `copy_` for each input that the program changes."""
     if node.target is not aten.copy_.default or not _kernels_can_take(node, STORABLE):
         return False
@@ -53,6 +53,11 @@ def may_alias(node: fx.Node) -> bool:
     return bool(list(tensors_in(example_of(node))))
 
 
+def _viewed_by(node: fx.Node) -> fx.Node | None:
+    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return producer.all_input_nodes[0] if may_alias(producer) else None
+
+
 def _kernels_can_take(node: fx.Node, dtypes: Dtypes) -> bool:
     results, operands = list(tensors_in(example_of(node))), list(tensors_in(example_of(node.all_input_nodes)))
     if not results or results[0].dtype not in dtypes:
@@ -62,7 +67,7 @@ def _kernels_can_take(node: fx.Node, dtypes: Dtypes) -> bool:
         return False
     device = results[0].device
     placed = results + [operand for operand in operands if operand.dim() > 0 or operand.device != CPU]
-    return all(tensor.device == device for tensor in placed) and generates_for(device)
+    return all(tensor.device == device for tensor in placed)
 
 
 def _has_overflowing_number(node: fx.Node) -> bool:
@@ -77,13 +82,17 @@ def _has_rule(node: fx.Node) -> bool:
     rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
     if rule is None or not _kernels_can_take(node, rule.dtypes):
         return False
+    if node.meta.get("unbacked_bindings"):  # only running it tells the size of its result
+        return False
     if rule.converts_numbers and _has_overflowing_number(node):
         return False
     return rule.applies is None or rule.applies(*example_of(node.args), **example_of(node.kwargs))
 
 
 class Choices:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, on_any_device: bool) -> None:
+        self._on_any_device = on_any_device
+        self.updates: set[fx.Node] = set()
         self.generated: set[fx.Node] = set()
         self.stored: dict[fx.Node, bool] = {}  # what PyTorch will see, and whether it must be distinct
         for node in graph.nodes:
@@ -91,18 +100,34 @@ class Choices:
                 self._classify(node)
         for result in graph.output_node().all_input_nodes:
             self._expose(result, distinct=True)
+        self.views_of_updates = list(self._views_of_updates(graph.output_node()))  # positions among the results
+
+    def _views_of_updates(self, output: fx.Node) -> Iterator[int]:
+        """A tensor saved for backward is left out: it has to keep its value, whatever happens to the input later."""
+        new_values = {update.args[1] for update in self.updates}
+        for number, (node, role) in enumerate(zip(output.args[0] or (), output.meta.get("desc", ()))):  # type: ignore[arg-type]
+            if not isinstance(node, fx.Node) or not is_strided(example_of(node)) or "saved" in role.expr():
+                continue
+            while node in self.generated and node not in new_values and (viewed := _viewed_by(node)):
+                node = viewed
+            if node in new_values:
+                yield number
 
     def _classify(self, node: fx.Node) -> None:
         if node.target is operator.getitem:
             if node.args[0] in self.generated:
                 self.generated.add(node)
-        elif is_update(node):
+        elif _is_update(node) and self._has_target(node):
+            self.updates.add(node)
             self._expose(node.all_input_nodes[-1], distinct=True)
-        elif _has_rule(node):
+        elif _has_rule(node) and self._has_target(node):
             self.generated.add(node)
         elif node.target not in _READ_NO_ELEMENTS:
             for operand in node.all_input_nodes:
                 self._expose(operand, distinct=mutates(node) or may_alias(node))
+
+    def _has_target(self, node: fx.Node) -> bool:
+        return self._on_any_device or generates_for(next(tensors_in(example_of(node))).device)
 
     def _expose(self, node: fx.Node, distinct: bool) -> None:
         """Give the tensor that `node` is a view of the memory that it has in eager."""

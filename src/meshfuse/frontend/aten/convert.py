@@ -3,12 +3,14 @@
 import functools
 import operator
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from meshfuse.frontend.aten.choose import Choices, example_of, is_strided, is_update, may_alias, mutates, tensors_in
+from meshfuse.frontend.aten.choose import Choices, example_of, is_strided, may_alias, mutates, tensors_in
 from meshfuse.frontend.aten.rules import CPU, RULES, HostNumber, Site, aten
 from meshfuse.frontend.aten.sizes import SizeConverter
 from meshfuse.graph import primitives as P
@@ -36,19 +38,31 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
 _SEEDS_PER_DRAW = 256
 
 
-def to_graph(module: fx.GraphModule) -> Graph:
-    return _Converter(module).convert()
+def to_graph(module: fx.GraphModule, on_any_device: bool = False) -> Graph:
+    """Ops on a device that has no target stay calls into PyTorch, unless `on_any_device`."""
+    return _Converter(module, Choices(module.graph, on_any_device)).convert()
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin(stack_trace: str, op: str) -> Origin:
+def _users_line(stack_trace: str) -> Origin:
     frames = _FRAME.findall(stack_trace)
     users = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
-    return Origin(users[-1][0], int(users[-1][1]), users[-1][2].strip(), op) if users else Origin(op=op)
+    return Origin(users[-1][0], int(users[-1][1]), users[-1][2].strip()) if users else Origin()
+
+
+def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
+    calls, previous = 0, None
+    for node in nodes:
+        op = node.meta.get("original_aten") or node.target
+        line = _users_line(node.stack_trace or "")
+        source = (op, node.meta.get("seq_nr"), line)
+        is_next_part = op is not node.target and source == previous
+        calls, previous = calls + (not is_next_part), source
+        yield replace(line, op=str(op), call=calls)
 
 
 class _Converter:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, choices: Choices) -> None:
         self.module = module
         self.builder = Builder()
         self.sizes = SizeConverter()
@@ -56,19 +70,22 @@ class _Converter:
         self.updates: list[Update] = []
         self.input_count = 0
         self.seeds: dict[torch.device, list[Tensor]] = {}
-        self.choices = Choices(module.graph)
+        self.choices = choices
         self.seeds_to_draw = sum(map(_is_random, self.choices.generated))
 
     def convert(self) -> Graph:
         *body, output = self.module.graph.nodes
-        for node in body:
-            self.builder.origin = _origin(node.meta.get("stack_trace") or "", str(node.target))
+        for node, origin in zip(body, _origins(body)):
+            self.builder.origin = origin
             try:
                 self.values[node] = self._convert(node)
             except Exception as error:
                 error.origin = self.builder.origin  # type: ignore[attr-defined]
                 raise
-        return self.builder.finish([self._output(result) for result in output.args[0] or ()], self.updates)
+        outputs = [self._output(result) for result in output.args[0] or ()]
+        for number in self.choices.views_of_updates:
+            outputs[number] = self._in_updated_input(outputs[number])
+        return self.builder.finish(outputs, self.updates)
 
     def _convert(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
@@ -83,7 +100,7 @@ class _Converter:
             return self.sizes.size(example)
         if node.target is aten._assert_tensor_metadata.default:
             return None
-        if is_update(node):
+        if node in self.choices.updates:
             return self._update(*fx.node.map_arg(node.args[:2], self.values.__getitem__))
         if node.target is operator.getitem and isinstance(elements := self.values[node.all_input_nodes[0]], list):
             value = operator.getitem(elements, node.args[1])
@@ -184,6 +201,17 @@ class _Converter:
             return Output(result)
         value = self.values[result]
         return Output(value.node, self._strides(result.meta["val"])) if isinstance(value, Tensor) else Output(value)
+
+    def _in_updated_input(self, output: Output) -> Output:
+        """The same view, of the input itself. AOTAutograd remakes it from the offset and strides that we return."""
+        views, node = [], output.value
+        while node.is_view:
+            views.append(node)
+            node = node.inputs[0]
+        node = next((update.target for update in self.updates if update.value is node), node)
+        for view in reversed(views):
+            node = self.builder.add(view.op, [node], view.type)
+        return replace(output, value=node)
 
 
 def _is_random(node: fx.Node) -> bool:

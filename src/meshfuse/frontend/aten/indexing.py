@@ -12,9 +12,13 @@ from meshfuse.graph.ir import Gather, Scatter, Shape, looked_up, positions
 from meshfuse.graph.symbolic import Size
 
 
-def _is_not_empty(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+def _is_not_empty(x: torch.Tensor) -> bool:
     """Every index into an empty tensor is bad, and eager knows how to say so."""
     return x.dim() > 0 and not any(isinstance(extent, int) and extent == 0 for extent in x.shape)
+
+
+def _can_look_up(x: torch.Tensor, index: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return _is_not_empty(x) and index.dtype in (torch.int32, torch.int64)
 
 
 def _placed(index: Tensor, first_dim: int, shape: Shape) -> Tensor:
@@ -23,7 +27,7 @@ def _placed(index: Tensor, first_dim: int, shape: Shape) -> Tensor:
     return index.reshape(index.shape + (1,) * trailing).expand(shape)
 
 
-@lowers(aten.embedding.default, when=_is_not_empty, dtypes=STORABLE)
+@lowers(aten.embedding.default, when=_can_look_up, dtypes=STORABLE)
 def embedding(site: Site, weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     at = (looked_up(0, weight.shape[0]), positions(site.shape)[-1])
     return site.builder.tensor(Gather(at, wraps=False), [weight, _placed(indices, 0, site.shape)], site.type)
@@ -33,14 +37,16 @@ def _along(dim: int, x: Tensor, walked: Shape) -> tuple[Size, ...]:
     return tuple(looked_up(0, x.shape[d]) if d == dim % x.rank else at for d, at in enumerate(positions(walked)))
 
 
-@lowers(aten.index_select.default, when=_is_not_empty, dtypes=STORABLE)
+@lowers(
+    aten.index_select.default, when=lambda x, dim, index: _can_look_up(x, index) and index.dim() < 2, dtypes=STORABLE
+)
 def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
     placed = _placed(index, dim % x.rank, site.shape)
     return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, placed], site.type)
 
 
 def _has_same_rank(x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    return _is_not_empty(x) and x.dim() == index.dim()
+    return _can_look_up(x, index) and x.dim() == index.dim()
 
 
 @lowers(aten.gather.default, when=_has_same_rank, dtypes=STORABLE)
@@ -59,7 +65,7 @@ def scatter(site: Site, x: Tensor, dim: int, index: Tensor, src: Operand) -> Ten
 
 def _has_integer_indices(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> bool:
     given = [index for index in indices if index is not None]
-    return _is_not_empty(x) and bool(given) and all(index.dtype in (torch.int32, torch.int64) for index in given)
+    return bool(given) and all(_can_look_up(x, index) for index in given)
 
 
 def _advanced_indexing(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, tuple[Size, ...], list[Tensor]]:

@@ -211,7 +211,7 @@ def _can_raise(base: Any, exponent: Any) -> bool:
     is_real = any(
         isinstance(x, float) or (isinstance(x, torch.Tensor) and x.is_floating_point()) for x in (base, exponent)
     )
-    return is_real or (type(exponent) is int and exponent >= 0 and base.dtype != torch.bool)
+    return is_real or (type(exponent) is int and exponent >= 0)
 
 
 @lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, when=_can_raise)

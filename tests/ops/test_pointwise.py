@@ -1,0 +1,182 @@
+import pytest
+import torch
+from harness import check, on_devices, on_every_processor, on_targets
+from ops.tables import (
+    FLOAT8,
+    FLOATS,
+    INTEGERS,
+    ORDINARY,
+    as_accurate,
+    check_table,
+    edge_values,
+    over_dtypes,
+    pairs,
+    same_values,
+    sample,
+)
+
+import meshfuse
+
+ARITHMETIC = ("x + y", "x - y", "x * y", "x / y", "-x", "x.abs()", "x.reciprocal()", "x.square()")
+NOT_REARRANGED = ("x * y + x", "(x + y) - y", "x * 0", "x + 0", "x - x", "x / x", "x * y / y", "0 - x")
+COMPARISONS = ("x == y", "x != y", "x < y", "x <= y", "x > y", "x >= y")
+PREDICATES = ("x.isnan()", "x.isinf()", "x.isfinite()", "x.signbit()", "x.logical_not()", "x.logical_xor(y)")
+ROUNDING = ("x.floor()", "x.ceil()", "x.trunc()", "x.round()", "x.sign()")
+SELECTIONS = ("torch.where(x > y, x, y)", "x.masked_fill(y > 0, 1)")
+BITWISE = ("x & y", "x | y", "x ^ y", "~x")
+SHIFTS = ("x << y", "x >> y", "x << 3", "x >> 3")
+EXTREMES = ("x.maximum(y)", "x.minimum(y)", "x.fmax(y)", "x.fmin(y)", "x.clamp(0, 2)", "x.clamp_min(y)", "x.relu()")
+QUOTIENTS = ("x // {0}", "x % {0}", "x.fmod({0})", "x.div({0}, rounding_mode='trunc')")
+WITH_A_SCALAR = ("x + {0}", "x - {0}", "{0} - x", "x * {0}", "{0} * x", "x / {0}", "{0} / x", "x < {0}", "x == {0}")
+
+
+def _each(forms, *operands):
+    return [form.format(operand) for form in forms for operand in operands]
+
+
+@on_targets
+@over_dtypes(*ORDINARY)
+def test_exact_ops_match_bit_for_bit(target, dtype):
+    table = ARITHMETIC + NOT_REARRANGED + COMPARISONS + PREDICATES + ROUNDING + SELECTIONS + BITWISE
+    check_table(target, table + SHIFTS if dtype in INTEGERS else table, **pairs(dtype))
+
+
+@on_targets
+@over_dtypes(torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8, torch.bool)
+def test_extremes_pass_on_nans_as_eager_does(target, dtype):
+    check_table(target, EXTREMES, same_values, **pairs(dtype))
+
+
+@on_devices
+@over_dtypes(*FLOATS, torch.int64, torch.uint8)
+def test_python_numbers_round_as_on_that_device(target, dtype):
+    # The reciprocals of 0.007 and 1.7 depend on whether they are taken in single or in double precision.
+    check_table(target, _each(WITH_A_SCALAR, 0.3, 0.007, 1.7, 3, 70_001.0), **pairs(dtype))
+
+
+@on_devices
+@over_dtypes(*FLOATS)
+@pytest.mark.parametrize("on_host", [(), ("s", "n")], ids=["on_the_device", "on_the_host"])
+def test_zero_dim_tensors_round_as_on_that_device(target, dtype, on_host):
+    scalars = {"s": torch.tensor(0.007, dtype=torch.float64), "n": torch.tensor(259)}
+    check_table(target, _each(WITH_A_SCALAR, "s", "n"), on_host=on_host, x=pairs(dtype)["x"], **scalars)
+
+
+@on_devices
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (torch.bfloat16, torch.float32),
+        (torch.bfloat16, torch.float16),
+        (torch.int64, torch.float16),
+        (torch.int32, torch.float32),
+        (torch.uint8, torch.int8),
+        (torch.bool, torch.int16),
+    ],
+    ids=str,
+)
+def test_mixed_dtypes_promote_first(target, left, right):
+    check_table(target, ARITHMETIC[:4] + COMPARISONS + SELECTIONS, **pairs(left, right))
+
+
+@on_targets
+@over_dtypes(*INTEGERS)
+def test_integer_quotients(target, dtype):
+    x, y = pairs(dtype).values()
+    overflows = (x == torch.iinfo(dtype).min) & (y == -1)  # eager dies of it
+    operands = {"x": x, "y": y.masked_fill((y == 0) | overflows, 5)}
+    check_table(target, [*_each(QUOTIENTS, "y", 7, -4), "x ** 3"], **operands)
+
+
+@on_devices
+@over_dtypes(torch.float32, torch.float64)
+def test_float_quotients(target, dtype):
+    x, y = sample(2048, dtype=dtype), sample(2048, dtype=dtype, seed=1)
+    check_table(target, _each(QUOTIENTS, "y", 0.007, -1.7), x=x, y=y)
+
+
+def test_integer_division_by_zero_raises_on_the_cpu():
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        meshfuse.jit(lambda x, y: x // y)(torch.arange(40), torch.arange(40) - 33)
+
+
+@on_targets
+@over_dtypes(*ORDINARY, *FLOAT8)
+def test_casts(target, dtype):
+    x = pairs(dtype)["x"]
+    # A float that an integer type cannot hold has no defined value in it.
+    in_range = x.double().nan_to_num().abs().clamp(max=100).to(dtype) if dtype.is_floating_point else x
+    table = [f"x.to({to}, copy=True)" for to in (*FLOATS, *FLOAT8, torch.bool)]
+    check_table(target, table + [f"in_range.to({to}, copy=True)" for to in INTEGERS], x=x, in_range=in_range)
+
+
+@on_every_processor
+def test_narrowing_rounds_every_tie_to_even(target):
+    every_half = torch.arange(2**16).to(torch.int16)
+    upper = every_half.int() << 16
+    around_ties = torch.cat([upper | low for low in (0, 0x7FFF, 0x8000, 0x8001, 0x0FFF, 0x1000, 0x1001, 0x3000)])
+    table = [f"x.to({to})" for to in (torch.bfloat16, torch.float16, *FLOAT8)]
+    table += ["half.float()", "byte.view(torch.float8_e4m3fn).float()", "byte.view(torch.float8_e5m2).float()"]
+    operands = {"half": every_half.view(torch.float16), "byte": torch.arange(256).to(torch.uint8)}
+    check_table(target, table, x=around_ties.view(torch.float32), **operands)
+
+
+@on_targets
+def test_no_cast_is_dropped(target):
+    table = ("x.bfloat16().float()", "x.half().float() * 3", "x.double().float()", "x.to(torch.float8_e5m2).float()")
+    check_table(target, table, x=pairs(torch.float32)["x"])
+
+
+@on_devices
+@over_dtypes(*FLOATS)
+def test_constants_convert_as_tensors_do(target, dtype):
+    numbers = [*edge_values(dtype).tolist(), 0.3, 1e-7, 2**24 + 1]
+    check_table(target, [f"torch.full_like(x, {number}).float() * x" for number in numbers], x=sample(4, dtype=dtype))
+
+
+COMPOSITE = (
+    *("x.lerp(y, 0.3)", "x.lerp(y, x.sigmoid())", "x.addcmul(y, y, value=0.3)", "x.addcdiv(x, y, value=0.3)"),
+    *("x.add(y, alpha=0.3)", "x.abs() ** 1.7", "x ** 3", "x ** -2", "2 ** x", "x.frac()", "x.hypot(y)", "x.atan2(y)"),
+    *("x.logaddexp(y)", "x.xlogy(y.abs())", "x.copysign(y)", "x.nan_to_num()"),
+)
+ACTIVATIONS = (
+    *("F.gelu(x)", "F.gelu(x, approximate='tanh')", "F.silu(x)", "x.sigmoid()", "x.tanh()", "F.relu(x)", "F.elu(x)"),
+    *("F.leaky_relu(x, 0.2)", "F.hardtanh(x)", "F.softplus(x)", "F.mish(x)", "F.hardswish(x)", "F.logsigmoid(x)"),
+)
+
+
+@on_targets
+@over_dtypes(*FLOATS)
+def test_composite_ops_are_as_accurate_as_eager(target, dtype):
+    x, y = sample(1000, dtype=dtype), sample(1000, dtype=dtype, seed=1)
+    check_table(target, COMPOSITE + ACTIVATIONS, as_accurate, x=x, y=y)
+
+
+@on_devices
+@over_dtypes(torch.float32, torch.bfloat16)
+def test_gradients_of_activations(target, dtype):
+    def activations(*xs):
+        return [eval(each, {"F": torch.nn.functional, "x": x}) for each, x in zip(ACTIVATIONS, xs, strict=True)]
+
+    check(target, activations, *(sample(100, dtype=dtype).div(3).requires_grad_() for _ in ACTIVATIONS))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("real & real", "~real", "real << 1", "truth - truth", "-truth", "truth.floor()", "whole ** -1"),
+        *("torch.nn.functional.gelu(whole)", "whole.softmax(0)", "whole.mean()", "whole.lerp(whole, 0.5)"),
+        *("whole.add(whole, alpha=0.5)", "byte.masked_fill(truth, 300)", "truth.argmax()", "real.clamp()"),
+        *("torch.where(real, real, real)", "real.index_select(0, real)", "real.gather(0, byte)"),
+    ],
+)
+def test_what_eager_rejects_is_rejected(expression):
+    def function(operands):
+        return eval(expression, {"torch": torch, **operands})
+
+    dtypes = {"real": torch.float32, "whole": torch.int64, "byte": torch.int8, "truth": torch.bool}
+    operands = {name: torch.ones(4, dtype=dtype) for name, dtype in dtypes.items()}
+    with pytest.raises((RuntimeError, TypeError, IndexError)) as eagers:
+        function(operands)
+    with pytest.raises(eagers.type):
+        meshfuse.jit(function)(operands)
