@@ -87,7 +87,7 @@ def test_bytes_moved(case):
     function, fused, eager = TRAFFIC[case]
     report = meshfuse.explain(function, matrix())
     [kernel] = report.kernels
-    assert (kernel.nbytes, kernel.eager_nbytes, report.eager_nbytes) == (fused, eager, eager)
+    assert (kernel.nbytes, kernel.eager_nbytes) == (fused, eager)
 
 
 def test_a_lookup_and_an_update_move_only_the_rows_that_they_touch():
@@ -103,13 +103,13 @@ def test_an_op_that_two_kernels_compute_counts_once_for_eager():
         return (y.sin() @ weight) * y
 
     report = meshfuse.explain(function, matrix(), torch.randn(128, 128))
-    assert report.eager_nbytes == 2 * N + 2 * N + 3 * N
+    assert [kernel.eager_nbytes for kernel in report.kernels] == [2 * N + 2 * N, 3 * N]
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.softmax(0).softmax(1), "they reduce different axes"),
+        (lambda x: x.softmax(0).softmax(1), "a sum down the columns is not ready"),
         (lambda x: x.softmax(1).flip(0).softmax(1) + x.softmax(1), "needs others than its own"),
         (lambda x: (x @ x.T).exp(), "a library call is not fused"),
     ],

@@ -30,7 +30,9 @@ def collect_steps(
 
 class _Collector:
     def __init__(self, launchers: Sequence[Launchers], eager_bytes: Mapping[Origin, int]) -> None:
-        self.launchers, self.eager_bytes = launchers, eager_bytes
+        self.launchers = launchers
+        # An op that several kernels take part in runs once in eager, so it is credited to the first of them.
+        self.uncredited_bytes = dict(eager_bytes)
         self.sources = [each.target.emit(each.name, each.typical) for each in launchers]
         self.steps: list[Step] = []
         self.launch_steps: list[int] = []  # the number of each launch's step
@@ -69,11 +71,12 @@ class _Collector:
             chunks=chunks,
             name=launchers.name,
             origins=launch.origins,
-            source=source.prelude + source.text,
+            prelude=source.prelude,
+            text=source.text,
             kernel=kernel,
             schedule=", then ".join(str(schedule) for _, schedule in launchers.typical.launches),
             nbytes=kernel_bytes(kernel, launch.sizes) * (chunks or 1),
-            eager_nbytes=sum(self.eager_bytes.get(origin, 0) for origin in launch.origins),
+            eager_nbytes=sum(self.uncredited_bytes.pop(origin, 0) for origin in launch.origins),
         )
 
     def _call(self, call: Call, chunks: int | None) -> None:
@@ -110,6 +113,8 @@ class _Collector:
             reason=collective.reason,
             is_fused=collective.is_fused,
         )
+        for name in {operand.name for operand in statement.operands} & set(statement.results):
+            self.writers[name].intersection_update({len(self.steps)})  # it has replaced its operand
 
     def _writers_of(self, names: Iterable[str]) -> set[int]:
         return {number for name in names for number in self.writers[name]}

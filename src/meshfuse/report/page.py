@@ -14,7 +14,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from meshfuse.report import drawing, wording
-from meshfuse.report.steps import CollectiveStep, KernelStep, Step
+from meshfuse.report.steps import CollectiveStep, KernelStep, Step, total_traffic
 
 if TYPE_CHECKING:
     from meshfuse.report.report import Report
@@ -53,7 +53,7 @@ class _Pass:
     def __init__(self, title: str, report: Report, is_first: bool) -> None:
         self.title, self.report = title, report
         self.mesh = drawing.Mesh.of(report.collectives)
-        self.first_with_source = {kernel.source: kernel for kernel in reversed(report.kernels)}
+        self.first_with_text = {kernel.text: kernel for kernel in reversed(report.kernels)}
         # The page opens on the kernel that holds most of the program. Number 0 is the host program.
         fullest = max(report.kernels, key=lambda kernel: len(kernel.origins), default=None)
         self.selected = (fullest.number if fullest else 0) if is_first else None
@@ -68,7 +68,7 @@ class _Pass:
             number = sum(type(step) is kind for step in report.steps)
             if number or kind is not CollectiveStep:
                 tiles.append(f'<div class="{_style_of(kind)}"><b>{number}</b>{noun}{"s" * (number != 1)}</div>')
-        bars = _bars(sum(kernel.nbytes for kernel in report.kernels), report.eager_nbytes) if report.kernels else ""
+        bars = _bars(*total_traffic(report.kernels)) if report.kernels else ""
         return f'<div class="totals">{"".join(tiles)}{bars}</div>'
 
     def _row(self, number: int, styles: str, contents: Iterable[str]) -> str:
@@ -103,10 +103,12 @@ class _Pass:
         yield from _excerpts(step)
         if not isinstance(step, KernelStep):
             return
-        first = self.first_with_source[step.source]
+        first = self.first_with_text[step.text]
         if first is step:
-            yield f"<h4>What it computes</h4><pre>{escape(str(step.kernel))}</pre>"
-            yield f"<h4>Generated source</h4><pre>{escape(step.source)}</pre>"
+            yield f'<h4>What it computes</h4><pre class="short">{escape(str(step.kernel))}</pre>'
+            yield f"<h4>Generated source</h4><pre>{escape(step.text)}</pre>"
+            if step.prelude:
+                yield f"<details><summary>Its prelude</summary><pre>{escape(step.prelude)}</pre></details>"
         else:
             yield f"<h4>Generated source</h4><p>That of {self._label(first.number, f'step {first.number}')}.</p>"
 

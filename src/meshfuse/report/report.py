@@ -22,7 +22,6 @@ class Report:
     """What one rank runs for a program, with each launch site listed once. Print it, or `save_html` it."""
 
     steps: tuple[Step, ...]
-    eager_nbytes: int  # moved by the ops in the kernels, if they were run one by one
     host_program: str
     backward: Report | None = None
 
@@ -59,8 +58,4 @@ def make_report(
     program: HostProgram, launchers: Sequence[Launchers], host_source: str, graph: Graph | None = None
 ) -> Report:
     """`graph` is what was fused. Without it, eager's bytes are not counted."""
-    moved = eager_bytes(graph) if graph else {}
-    steps = collect_steps(program, launchers, moved)
-    # An op that is computed again in a second kernel runs only once in eager.
-    fused = {origin for step in steps if isinstance(step, KernelStep) for origin in step.origins}
-    return Report(tuple(steps), sum(moved.get(origin, 0) for origin in fused), host_source)
+    return Report(tuple(collect_steps(program, launchers, eager_bytes(graph) if graph else {})), host_source)

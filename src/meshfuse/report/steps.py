@@ -1,5 +1,6 @@
 """What a report says of each step of a host program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshfuse.graph.ir import Origin
@@ -34,11 +35,22 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelStep(Step):
-    source: str = field(repr=False)
+    prelude: str = field(repr=False)  # what the target puts before every kernel
+    text: str = field(repr=False)
     kernel: Kernel = field(repr=False)
     schedule: str
     nbytes: int  # read and written, over all chunks
     eager_nbytes: int  # the same for its ops, run one by one
+
+    @property
+    def source(self) -> str:
+        """All that the target's compiler gets."""
+        return self.prelude + self.text
+
+
+def total_traffic(kernels: Sequence[KernelStep]) -> tuple[int, int]:
+    """Their bytes, and eager's."""
+    return sum(kernel.nbytes for kernel in kernels), sum(kernel.eager_nbytes for kernel in kernels)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from meshfuse.report import wording
-from meshfuse.report.steps import KernelStep, Step
+from meshfuse.report.steps import KernelStep, Step, total_traffic
 
 if TYPE_CHECKING:
     from meshfuse.report.report import Report
@@ -32,8 +32,7 @@ def _summary(report: Report) -> str:
     counts = {noun: sum(type(step) is kind for step in report.steps) for kind, noun in wording.KINDS.items()}
     lines = [", ".join(wording.count(number, noun) for noun, number in counts.items())]
     if report.kernels:
-        moved = sum(kernel.nbytes for kernel in report.kernels)
-        lines.append(f"Kernels move {wording.traffic(moved, report.eager_nbytes)}")
+        lines.append(f"Kernels move {wording.traffic(*total_traffic(report.kernels))}")
     if report.collectives:
         carried = sum(step.nbytes * (step.chunks or 1) for step in report.collectives)
         lines.append(f"Collectives carry {wording.size(carried)}")

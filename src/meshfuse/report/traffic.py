@@ -4,10 +4,25 @@ Both count an element once for each kernel or op that touches it, as if caches h
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from meshfuse.graph.collectives import loop_of
-from meshfuse.graph.ir import Full, Gather, Graph, Node, Origin, Pointwise, View, Write
+from meshfuse.graph.ir import (
+    Call,
+    Full,
+    Gather,
+    Graph,
+    HostScalar,
+    Input,
+    Iota,
+    Node,
+    Origin,
+    Pointwise,
+    Result,
+    Store,
+    View,
+    Write,
+)
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
 from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of
@@ -41,38 +56,57 @@ def _elements_touched(accesses: list[Access], value_of: Callable[[Size], int]) -
 
 
 def eager_bytes(graph: Graph) -> Counter[Origin]:
-    """For each op that eager would run, its operands and results. A value made and used within one op is neither."""
-    reads = _reads(graph)
+    """For each op that we generate, its operands and results. A value made and used within one op is neither."""
     moved: Counter[Origin] = Counter()
-    for (origin, source), views in reads.items():
-        moved[origin] += min(sum(views.values()), hint(source.numel)) * source.dtype.itemsize
-    stored = {source for _, source in reads} | {result.base for result in graph.results}
+    stored = {_value_of(result) for result in graph.results}
+    views_read: dict[tuple[Origin, Node], dict[Node, int]] = defaultdict(dict)
     for node in graph.nodes:
-        if isinstance(node.op, Write):
-            moved[node.origin] += hint(node.inputs[1].numel) * node.dtype.itemsize
-        elif node in stored and node.type and node.inputs:
-            moved[node.origin] += hint(node.numel) * node.dtype.itemsize
-        elif loop := loop_of(node):
+        if isinstance(node.op, Call):
+            stored.update(map(_value_of, node.inputs))
+        if loop := loop_of(node):
             moved.update({origin: count * loop.chunks for origin, count in eager_bytes(loop.body).items()})
+        if isinstance(node.op, Write):
+            stored.add(_value_of(node))
+        for operand, elements in _reads(node):
+            views_read[node.origin, _value_of(operand)][operand] = elements
+
+    for (origin, value), views in views_read.items():
+        moved[origin] += min(sum(views.values()), hint(value.numel)) * value.dtype.itemsize
+        stored.add(value)
+    for value in stored:
+        if isinstance(value.op, Iota) or (value.inputs and not isinstance(value.op, Result | HostScalar)):
+            written = value.inputs[1] if isinstance(value.op, Write) else value
+            moved[value.origin] += hint(written.numel) * value.dtype.itemsize
     return moved
 
 
-def _reads(graph: Graph) -> dict[tuple[Origin, Node], dict[Node, int]]:
-    """For an op and a tensor from outside it, the elements that the op reads through each view of the tensor."""
-    reads: dict[tuple[Origin, Node], dict[Node, int]] = defaultdict(dict)
-    for node in graph.nodes:
-        if node.is_view:
-            continue
-        for position, operand in enumerate(node.inputs):
-            source = operand.base
-            if source.origin == node.origin or not source.type or isinstance(source.op, Full):
-                continue
-            # Tracing splits `x.mul_(2)` into a product and a write, but eager multiplies straight into x.
-            if isinstance(node.op, Write) and (position == 0 or (position == 1 and isinstance(source.op, Pointwise))):
-                continue
+def _copied_in_name_only(node: Node) -> Node | None:
+    """For a store or a write that is no copy in eager, the value that eager's op puts straight into memory."""
+    if not isinstance(node.op, Store | Write) or not node.inputs:
+        return None
+    value = node.inputs[isinstance(node.op, Write)].base
+    # Tracing splits `x.mul_(2)` into a product and a write.
+    is_in_place = isinstance(node.op, Write) and isinstance(value.op, Pointwise)
+    return value if value.inputs and (value.origin == node.origin or is_in_place) else None
+
+
+def _value_of(node: Node) -> Node:
+    while value := _copied_in_name_only(node.base):
+        node = value
+    return node.base
+
+
+def _reads(node: Node) -> Iterator[tuple[Node, int]]:
+    """The operands that come from outside a node's op, each with how many of its elements are read."""
+    if node.is_view or isinstance(node.op, Call) or _copied_in_name_only(node):
+        return
+    for position, operand in enumerate(node.inputs):
+        source = operand.base
+        is_overwritten = position == 0 and isinstance(node.op, Write)
+        is_own = source.origin == node.origin and not isinstance(source.op, Input)
+        if source.type and not (is_own or is_overwritten or isinstance(source.op, Full)):
             is_looked_up = position == 0 and isinstance(node.op, Gather)
-            reads[node.origin, source][operand] = hint(node.numel) if is_looked_up else _distinct_elements(operand)
-    return reads
+            yield operand, hint(node.numel) if is_looked_up else _distinct_elements(operand)
 
 
 def _distinct_elements(view: Node) -> int:
