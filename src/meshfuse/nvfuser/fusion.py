@@ -1,0 +1,136 @@
+"""A recorded definition: its inputs, its outputs, and through them its steps."""
+
+import contextvars
+import numbers
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy
+import torch
+
+from meshfuse.nvfuser import printing
+from meshfuse.nvfuser.dtypes import NUMBER_DTYPES, Number, converted
+from meshfuse.nvfuser.left_out import schedules_by_hand
+from meshfuse.nvfuser.values import Scalar, Step, TensorView, Val
+
+Results = TypeVar("Results", Scalar, TensorView, tuple[TensorView, ...])
+
+being_defined: contextvars.ContextVar["Fusion"] = contextvars.ContextVar("meshfuse.nvfuser.being_defined")
+
+
+@dataclass(frozen=True)
+class Output:
+    value: TensorView
+    written_to: TensorView | None  # an input; then the value is not returned
+
+
+class Fusion:
+    def __init__(self) -> None:
+        self.values: list[Val] = []
+        self.parameters: dict[Val, dict[str, Any]] = {}  # each input, with the keywords that define it
+        self.results: list[Output] = []
+        self.is_closed = False  # once it has an executor, which equal definitions share
+        self._counts: Counter[str] = Counter()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fusion) and printing.fingerprint(self) == printing.fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(printing.fingerprint(self))
+
+    def inputs(self) -> list[Val]:
+        return list(self.parameters)
+
+    def outputs(self) -> list[TensorView]:
+        return [output.value for output in self.results]
+
+    def vals(self) -> list[Val]:
+        """The inputs, and the values that lead to an output."""
+        return [*self.parameters, *(result for step in self.steps() for result in step.results)]
+
+    def print_math(self) -> str:
+        return printing.math(self)
+
+    def print_kernel(self) -> str:
+        raise schedules_by_hand("Fusion.print_kernel (for the kernels, see `fd.fec.get_cuda_kernel(inputs)`)")
+
+    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
+        self.require_open()
+        if not isinstance(output, Val):
+            raise TypeError(f"add_output() takes a tensor of the definition, not {output!r}")
+        if not isinstance(output, TensorView):
+            raise RuntimeError(f"Non-tensor outputs are not supported at this point: {output.name} is a scalar")
+        self._require_own(output)
+        if alias_input is not None:
+            self._require_writable(output, alias_input)
+        self.results.append(Output(output, alias_input))
+
+    def _require_writable(self, value: TensorView, target: TensorView) -> None:
+        if not isinstance(target, TensorView) or target not in self.parameters:
+            raise RuntimeError(f"alias_input must be a tensor input of the definition, which {target} is not")
+        if value.ndim != target.ndim:
+            raise RuntimeError(f"cannot write {value.name} of rank {value.ndim} to {target.name} of rank {target.ndim}")
+        if any(output.written_to is target for output in self.results):
+            raise RuntimeError(f"cannot write {value.name} to {target.name}, which another output already overwrites")
+
+    def returned(self) -> list[TensorView]:
+        return [output.value for output in self.results if output.written_to is None]
+
+    def returned_as(self, value: TensorView) -> TensorView:
+        """A value that is also written to an input is returned as that input."""
+        return next(
+            (output.written_to for output in self.results if output.value is value and output.written_to), value
+        )
+
+    def steps(self) -> list[Step]:
+        """Those that lead to an output, each after the steps of its operands."""
+        ordered: dict[Step, None] = {}
+        pending = [output.step for output in reversed(self.outputs()) if output.step]
+        while pending:  # not recursive, since a definition may be thousands of steps deep
+            missing = [value.step for value in pending[-1].inputs() if value.step and value.step not in ordered]
+            if missing:
+                pending.extend(reversed(missing))
+            else:
+                ordered[pending.pop()] = None
+        return list(ordered)
+
+    def next_number(self, series: str) -> int:
+        self._counts[series] += 1
+        return self._counts[series] - 1
+
+    def constant(self, number: Number, dtype: torch.dtype | None = None) -> Scalar:
+        dtype = dtype or NUMBER_DTYPES[type(number)]
+        return Scalar(self, dtype, converted(number, dtype))
+
+    def record(self, step: Step, results: Results) -> Results:
+        for operand in step.inputs():
+            self._require_own(operand)
+        step.results = list(results) if isinstance(results, tuple) else [results]
+        for result in step.results:
+            result.step = step
+        return results
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise RuntimeError("this definition has been compiled, and cannot change; make a new FusionDefinition")
+
+    def _require_own(self, value: Val) -> None:
+        if value.fusion is not self:
+            raise RuntimeError(f"{value.name} belongs to another FusionDefinition")
+
+
+def current() -> Fusion:
+    if (fusion := being_defined.get(None)) is None:
+        raise RuntimeError("No active fusion: define inputs and call ops inside `with FusionDefinition() as fd:`")
+    return fusion
+
+
+def as_number(value: Any) -> Number | None:
+    """A Python number for any number, NumPy's included, and None for anything else."""
+    if isinstance(value, bool | numpy.bool_):
+        return bool(value)
+    for kind, convert in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
+        if isinstance(value, kind):
+            return convert(value)  # type: ignore[call-overload]
+    return None

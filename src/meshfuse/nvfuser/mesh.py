@@ -1,0 +1,48 @@
+"""nvFuser's device mesh: only an arrangement of ranks, which needs no process group until something runs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from meshfuse.nvfuser import arguments
+from meshfuse.nvfuser.communicator import Communicator
+
+
+class DeviceMesh:
+    def __init__(self, devices: torch.Tensor | Iterable[Any]) -> None:
+        ranks = torch.as_tensor(devices if isinstance(devices, torch.Tensor) else list(devices), device="cpu")
+        if ranks.numel() == 0 or ranks.dim() == 0 or ranks.is_floating_point() or ranks.min() < 0:
+            raise RuntimeError(f"a DeviceMesh takes a list or a tensor of ranks, not {ranks.tolist()}")
+        if ranks.unique().numel() < ranks.numel():
+            raise RuntimeError(f"`devices` contains duplicates: {ranks.tolist()}")
+        self.ranks = ranks.to(torch.int64, copy=True)
+
+    def __repr__(self) -> str:
+        return f"DeviceMesh({self.ranks.tolist()})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMesh) and self.ranks.tolist() == other.ranks.tolist()
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    @property
+    def size(self) -> int:
+        return self.ranks.numel()
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.ranks.shape)
+
+    def coordinates(self, rank: int) -> list[int]:
+        """A rank outside the mesh passes placeholders shaped like the first rank's shards, so it gets those."""
+        return next(iter((self.ranks == rank).nonzero().tolist()), [0] * self.ranks.dim())
+
+    def shard_tensor(self, tensor: torch.Tensor, axis: int, device_id: int | None = None) -> torch.Tensor:
+        """This rank's part of `tensor`, cut along `axis` over the mesh's last axis."""
+        axis, count = arguments.axis("shard_tensor", "the tensor", axis, tensor.dim()), self.shape[-1]
+        if tensor.size(axis) % count:
+            raise RuntimeError(f"cannot shard axis {axis} of extent {tensor.size(axis)} evenly over {count} devices")
+        rank = Communicator.instance().rank() if device_id is None else device_id
+        return tensor.tensor_split(count, axis)[self.coordinates(rank)[-1]].contiguous()
