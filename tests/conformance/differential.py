@@ -1,15 +1,20 @@
 """Runs a random program compiled and in eager, and compares everything that a caller can see."""
 
+import random
 import warnings
 
 import torch
 from conformance.compare import has_strides_of, significant_strides, traced_results
 from conformance.guarded import GuardedMemory
+from conformance.steps import placements_along
 from harness import copy_to, device_of, generating_for
+from on_mesh import place, whole
+from torch.utils._pytree import tree_map
 
 import meshfuse
 
 _LARGEST_EXACT_SUM = 2**24
+_EXACT, _ROUNDED = {"rtol": 0, "atol": 0}, {"rtol": 1e-4, "atol": 1e-5}
 
 
 def check_program(program, target):
@@ -32,6 +37,21 @@ def check_program(program, target):
     return compared
 
 
+def check_program_on_mesh(program, mesh, seed):
+    """Each argument is cut along a random dim, or replicated. Only values are compared: a DTensor has its own layout."""
+    extents, choose = program.calls[0], random.Random(seed).choice
+    if not _is_exact_in_eager(program, extents):
+        return 0
+    eagers = [x.clone(memory_format=torch.contiguous_format) for x in program.inputs(extents)]
+    ours = [place(x, mesh, placements_along(choose([*range(x.dim()), None]))) for x in eagers]
+    with warnings.catch_warnings(action="ignore"):
+        function = program.function(mesh=mesh)
+        actual, expected = tree_map(whole, (*meshfuse.jit(function)(*ours), ours)), (*function(*eagers), eagers)
+    for our_values, eagers_values, tolerances in zip(actual, expected, (_EXACT, _ROUNDED, _EXACT)):
+        torch.testing.assert_close(our_values, eagers_values, equal_nan=True, **tolerances)
+    return 1
+
+
 def _is_exact_in_eager(program, extents):
     try:
         values = program.function(returning="locals()")(*program.inputs(extents))
@@ -42,9 +62,8 @@ def _is_exact_in_eager(program, extents):
 
 
 def _compare(program, actual, our_inputs, expected, eagers_inputs):
-    exact, rounded = {"rtol": 0, "atol": 0}, {"rtol": 1e-4, "atol": 1e-5}
     for names, our_results, eagers_results, tolerances in zip(
-        (program.exact_results, program.rounded_results), actual, expected, (exact, rounded)
+        (program.exact_results, program.rounded_results), actual, expected, (_EXACT, _ROUNDED)
     ):
         for name, ours, eagers in zip(names, our_results, eagers_results, strict=True):
             torch.testing.assert_close(ours, eagers, equal_nan=True, msg=f"{name}: {{}}".format, **tolerances)

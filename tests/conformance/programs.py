@@ -6,6 +6,7 @@ are compared bit for bit. An op that rounds comes only at the end, where nothing
 
 from dataclasses import dataclass
 
+import hypothesis
 import torch
 from conformance.guarded import Placement
 from conformance.steps import STEPS, Draft, finish_with_rounding
@@ -64,8 +65,8 @@ class Program:
         returning = returning or f"[{', '.join(self.exact_results)}], [{', '.join(self.rounded_results)}]"
         return "\n    ".join([f"def program({parameters}):", *self.lines, f"return {returning}"])
 
-    def function(self, returning=None):
-        names = Draft.global_names()
+    def function(self, returning=None, mesh=None):
+        names = Draft.global_names(mesh)
         exec(self.source(returning), names)
         return names["program"]
 
@@ -116,3 +117,25 @@ def programs(draw, steps=STEPS):
     exact = [value.name for value in draft.values if value.name not in draft.used or not draw(st.integers(0, 7))]
     placement = draw(st.sampled_from(Placement))
     return Program(arguments, calls, tuple(draft.lines), tuple(exact), tuple(filter(None, rounded)), placement)
+
+
+def draw_programs(seed, count, steps=STEPS):
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        phases=[hypothesis.Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs(steps))
+    def keep(program):
+        # Hypothesis often varies the example before, and nearly the same lines again would teach little.
+        repeated = set(program.lines).intersection(drawn[-1].lines if drawn else ())
+        hypothesis.assume(2 * len(repeated) < len(program.lines))
+        drawn.append(program)
+
+    keep()
+    return drawn

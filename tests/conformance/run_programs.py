@@ -12,9 +12,8 @@ import sys
 import traceback
 from pathlib import Path
 
-import hypothesis
 from conformance.differential import check_program
-from conformance.programs import programs
+from conformance.programs import draw_programs
 
 _BATCH = 250
 
@@ -31,22 +30,8 @@ def _forget(path):
 
 def _run_batch(seed, count, options, checked, failed):
     logging.disable(logging.CRITICAL)
-    seen = [()]
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        phases=[hypothesis.Phase.generate],
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(programs())
-    def check(program):
-        # Hypothesis often varies the example before, and nearly the same lines again would teach little.
-        hypothesis.assume(2 * len(set(program.lines).intersection(seen[-1])) < len(program.lines))
-        seen.append(program.lines)
-        path = options.folder / f"{options.target}-{seed}-{len(seen)}"
+    for number, program in enumerate(draw_programs(seed, count)):
+        path = options.folder / f"{options.target}-{seed}-{number}"
         _save(path, program, "The process ended while this ran.")
         try:
             checked.value += check_program(program, options.target) > 0
@@ -56,8 +41,6 @@ def _run_batch(seed, count, options, checked, failed):
             failed.value += 1
         else:
             _forget(path)
-
-    check()
 
 
 def _retry(options):

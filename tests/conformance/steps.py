@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from hypothesis import strategies as st
+from torch.distributed.tensor import Replicate, Shard
 
 import meshfuse
 
@@ -35,6 +36,10 @@ class Value:
         return self.example.dim()
 
 
+def placements_along(dim):
+    return [Replicate() if dim is None else Shard(dim)]
+
+
 class Draft:
     """A program being drawn. Each line runs at once in eager, which gives its shape or rejects it."""
 
@@ -43,12 +48,14 @@ class Draft:
         self.lines = []
         self.values = [Value(f"x{n}", x, f"x{n}", 0 not in x.stride()) for n, x in enumerate(inputs)]
         self.used = {value.name for value in self.values}
-        self.frozen_families = set()
         self._names = self.global_names() | {value.name: value.example for value in self.values}
 
     @staticmethod
-    def global_names():
-        return {"torch": torch, "F": torch.nn.functional, "meshfuse": meshfuse}
+    def global_names(mesh=None):
+        def shard(x, dim):
+            return meshfuse.shard(x, mesh, placements_along(dim)) if mesh else x
+
+        return {"torch": torch, "F": torch.nn.functional, "stream": meshfuse.stream, "shard": shard}
 
     def choose(self, *options):
         return self.draw(st.sampled_from(options))
@@ -256,7 +263,7 @@ def lookup(draft):
 
 
 def _writable(draft):
-    return draft.pick(lambda value: value.is_writable and value.family not in draft.frozen_families)
+    return draft.pick(lambda value: value.is_writable)
 
 
 def update(draft):
@@ -301,6 +308,17 @@ def library_call(draft):
         draft.define(draft.choose(f"{x}.cumsum({draft.dim(x)}) % 5", f"{x}.sort({draft.dim(x)}).values"))
 
 
+def streaming(draft):
+    """The result of an annotation is cloned, since it may not be written to."""
+    if x := draft.with_dims():
+        draft.define(f"stream({x}, {draft.dim(x)}, {draft.choose(2, 2, 3, 4, 7)}).clone()")
+
+
+def sharding(draft):
+    if x := draft.with_dims():
+        draft.define(f"shard({x}, {draft.choose(*range(x.rank), None)}).clone()")
+
+
 def finish_with_rounding(draft):
     """The name of a result that is not exact, or None."""
     if not (x := draft.with_dims()):
@@ -322,5 +340,6 @@ def finish_with_rounding(draft):
 STEPS = (
     *(unary, cast, binary, binary, binary, reduction, reduction, normalisation),
     *(slicing, slicing, rearrangement, reshape, reshape, overlapping_view, movement, concatenation, padding, lookup),
-    *(update, update, update_slice, update_at_indices, library_call),
+    *(update, update, update_slice, update_at_indices, library_call, streaming),
 )
+STEPS_ON_A_MESH = (*STEPS, sharding, sharding)

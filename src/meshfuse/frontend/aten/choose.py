@@ -53,11 +53,6 @@ def may_alias(node: fx.Node) -> bool:
     return bool(list(tensors_in(example_of(node))))
 
 
-def _viewed_by(node: fx.Node) -> fx.Node | None:
-    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return producer.all_input_nodes[0] if may_alias(producer) else None
-
-
 def _kernels_can_take(node: fx.Node, dtypes: Dtypes) -> bool:
     results, operands = list(tensors_in(example_of(node))), list(tensors_in(example_of(node.all_input_nodes)))
     if not results or results[0].dtype not in dtypes:
@@ -100,18 +95,21 @@ class Choices:
                 self._classify(node)
         for result in graph.output_node().all_input_nodes:
             self._expose(result, distinct=True)
-        self.views_of_updates = list(self._views_of_updates(graph.output_node()))  # positions among the results
+        self.views_of_updates = dict(self._views_of_updates(graph.output_node()))  # by position among the results
 
-    def _views_of_updates(self, output: fx.Node) -> Iterator[int]:
-        """A tensor saved for backward is left out: it has to keep its value, whatever happens to the input later."""
-        new_values = {update.args[1] for update in self.updates}
+    def _views_of_updates(self, output: fx.Node) -> Iterator[tuple[int, tuple[fx.Node, list[fx.Node]]]]:
+        """The results that are views of an input's new value, each with that update and the views that lead to it."""
+        updates = {update.args[1]: update for update in self.updates}
         for number, (node, role) in enumerate(zip(output.args[0] or (), output.meta.get("desc", ()))):  # type: ignore[arg-type]
-            if not isinstance(node, fx.Node) or not is_strided(example_of(node)) or "saved" in role.expr():
-                continue
-            while node in self.generated and node not in new_values and (viewed := _viewed_by(node)):
-                node = viewed
-            if node in new_values:
-                yield number
+            views: list[fx.Node] = []
+            while (
+                node in self.generated and node not in updates and (node.target is operator.getitem or may_alias(node))
+            ):
+                views.insert(0, node)
+                node = node.args[0]
+            # What is saved for backward has to keep its value, whatever happens to the input later.
+            if views and node in updates and "saved" not in role.expr():
+                yield number, (updates[node], views)
 
     def _classify(self, node: fx.Node) -> None:
         if node.target is operator.getitem:

@@ -83,8 +83,8 @@ class _Converter:
                 error.origin = self.builder.origin  # type: ignore[attr-defined]
                 raise
         outputs = [self._output(result) for result in output.args[0] or ()]
-        for number in self.choices.views_of_updates:
-            outputs[number] = self._in_updated_input(outputs[number])
+        for number, (update, views) in self.choices.views_of_updates.items():
+            outputs[number] = self._in_updated_input(update, views)
         return self.builder.finish(outputs, self.updates)
 
     def _convert(self, node: fx.Node) -> Any:
@@ -202,16 +202,13 @@ class _Converter:
         value = self.values[result]
         return Output(value.node, self._strides(result.meta["val"])) if isinstance(value, Tensor) else Output(value)
 
-    def _in_updated_input(self, output: Output) -> Output:
-        """The same view, of the input itself. AOTAutograd remakes it from the offset and strides that we return."""
-        views, node = [], output.value
-        while node.is_view:
-            views.append(node)
-            node = node.inputs[0]
-        node = next((update.target for update in self.updates if update.value is node), node)
-        for view in reversed(views):
-            node = self.builder.add(view.op, [node], view.type)
-        return replace(output, value=node)
+    def _in_updated_input(self, update: fx.Node, views: list[fx.Node]) -> Output:
+        """Take the views again, of the input itself: AOTAutograd remakes the result from the offset that we return."""
+        target, new_value = update.all_input_nodes
+        self.values[new_value] = self.values[target]
+        for view in views:
+            self.values[view] = self._convert(view)
+        return self._output(views[-1])
 
 
 def _is_random(node: fx.Node) -> bool:

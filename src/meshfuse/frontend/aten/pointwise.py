@@ -299,6 +299,12 @@ def nextafter(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return site.wide(a).map(P.nextafter, site.wide(b))
 
 
+@lowers(aten.lgamma.default, dtypes=FLOATS)
+def lgamma(site: Site, x: Tensor) -> Tensor:
+    """In float32, the libraries lose their relative accuracy near its zeros."""
+    return x.to(site.dtype).to(torch.float64).map(P.lgamma)
+
+
 @lowers(aten.maximum.default, aten.clamp_min, converts_numbers=True)
 def maximum(site: Site, a: Operand, b: Operand) -> Tensor:
     return site.as_tensor(a, site.dtype).map(P.maximum, site.as_tensor(b, site.dtype))

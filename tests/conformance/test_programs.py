@@ -1,0 +1,51 @@
+"""A quick seeded run of the program generator. `run_programs.py` is the long one."""
+
+import ctypes
+import os
+
+import pytest
+import torch.distributed as dist
+from harness import GPU
+from ranks import on_ranks
+
+pytest.importorskip("hypothesis")
+
+from conformance.differential import check_program, check_program_on_mesh
+from conformance.guarded import GuardedMemory, Placement
+from conformance.programs import draw_programs
+from conformance.steps import STEPS_ON_A_MESH
+
+PROGRAMS_ON_A_MESH = int(os.environ.get("PROGRAMS_ON_A_MESH", 12))
+
+
+def _check_each(programs, check):
+    compared, failures = 0, []
+    for number, program in enumerate(programs):
+        try:
+            compared += check(number, program) > 0
+        except Exception as error:
+            failures.append(f"{program}\n{type(error).__name__}: {error}")
+    assert not failures, "\n\n".join(failures)
+    assert compared > len(programs) // 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "shim", GPU])
+def test_random_programs_match_eager(target):
+    count = {"cpu": 30, "cuda": 100}.get(target, 8)
+    _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))
+
+
+@on_ranks(least=3, most=3, seconds=120 + 5 * PROGRAMS_ON_A_MESH)
+def test_random_programs_match_eager_on_a_mesh(world):
+    mesh, shared = world.mesh(), [draw_programs(0, PROGRAMS_ON_A_MESH, STEPS_ON_A_MESH) if world.rank == 0 else None]
+    dist.broadcast_object_list(shared)
+    _check_each(shared[0], lambda number, program: check_program_on_mesh(program, mesh, number))
+
+
+def test_canaries_notice_a_write_past_the_end():
+    memory = GuardedMemory(Placement.AT_START)
+    buffer = memory.allocate(10)
+    memory.assert_intact()
+    ctypes.memset(buffer.data_ptr(), 0, 11)
+    with pytest.raises(AssertionError, match="outside a buffer"):
+        memory.assert_intact()
