@@ -1,6 +1,7 @@
 """The whole compiler on one page. On a mesh, `graph` is this rank's part of the program: see sharding/."""
 
 from meshfuse import progress
+from meshfuse.fusion.nesting import reduce_rows_first
 from meshfuse.fusion.sweep import Fusion, fuse
 from meshfuse.graph.collectives import loop_of
 from meshfuse.graph.ir import Graph
@@ -8,6 +9,7 @@ from meshfuse.graph.memory import plan_memory
 from meshfuse.graph.simplify import simplify
 from meshfuse.graph.verify import verify
 from meshfuse.host import ir as host
+from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
 from meshfuse.host.capture import capture_obstacle, mutated_inputs
 from meshfuse.host.memory import insert_frees
@@ -30,7 +32,7 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
     in_memory = fusion.graph
     bodies = {loop: _fuse(loop.body) for loop in map(loop_of, in_memory.nodes) if loop}
 
-    host_program = build_host_program(fusion, bodies)
+    host_program = batch_launches(build_host_program(fusion, bodies))
     host_program = copy_expiring_shares(sink_waits(host_program))
     host_program = host.verify(host.in_every_block(insert_frees, host_program))
 
@@ -41,4 +43,4 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
 
 
 def _fuse(graph: Graph) -> Fusion:
-    return start_collectives_early(fuse(verify(plan_memory(graph))))
+    return start_collectives_early(fuse(verify(plan_memory(reduce_rows_first(graph)))))

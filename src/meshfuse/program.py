@@ -7,10 +7,18 @@ from typing import Any
 from meshfuse import progress, targets
 from meshfuse.graph.ir import Graph
 from meshfuse.host.emit import emit, kernel_variable
-from meshfuse.host.ir import Communicate, HostProgram, walk
+from meshfuse.host.ir import Communicate, HostProgram, NamedKernel, walk
 from meshfuse.report import Report, make_report
 from meshfuse.report.profiling import named_in_profiles
+from meshfuse.targets.batches import BatchLaunchers
 from meshfuse.targets.launch import Launchers
+
+
+def _launchers(named: NamedKernel) -> Launchers:
+    target = targets.target_for(named.device)
+    if named.members:
+        return BatchLaunchers(named.name, named.kernel, target, named.members)
+    return Launchers(named.name, named.kernel, target)
 
 
 class Program:
@@ -22,7 +30,7 @@ class Program:
         self.host, self.capture_obstacle, self.mutated_inputs = host, capture_obstacle, mutated_inputs
         self.history: dict[str, object] = {}  # the earlier stages
         self.graph: Graph | None = None  # as it went into fusion
-        self.launchers = [Launchers(each.name, each.kernel, targets.target_for(each.device)) for each in host.kernels]
+        self.launchers = list(map(_launchers, host.kernels))
         self._builds = [each.build(each.typical) for each in self.launchers] if build else []
         emitted = emit(host)
         names: dict[str, Any] = dict(emitted.names)

@@ -30,12 +30,12 @@ def test_maps(target, shape):
 
 
 @on_every_processor
-@pytest.mark.parametrize("shape", [(2, 64, 128), (3, 37, 53), (1, 8, 300)])
+@pytest.mark.parametrize("shape", [(2, 64, 128), (3, 37, 53), (1, 12, 300), (2, 130, 67)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_transposes(target, shape, dtype):
     x, y = randn(*shape, dtype=dtype), randn(shape[0], shape[2], shape[1], dtype=dtype)
     report = check(target, lambda x, y: x + y.mT, x, y, exact=True)
-    assert "transpose" in report.kernels[0].source.split("Arguments {")[-1] or "shufflevector" in report.kernels[0].source
+    assert "transpos" in report.kernels[0].schedule
 
 
 ROWS = [(70, 3), (33, 8), (9, 100), (6, 197), (5, 768), (3, 4099), (20, 9000), (2, 40001), (1, 300000)]
@@ -69,7 +69,9 @@ def test_layer_norm_with_both_kinds_of_gradient(target, shape):
 
 
 @on_targets
-@pytest.mark.parametrize("shape", [(1, 5000, 3), (1, 2, 4099), (1, 700, 256), (6, 33, 40), (3, 1000, 7), (1, 130, 2100)])
+@pytest.mark.parametrize(
+    "shape", [(1, 5000, 3), (1, 2, 4099), (1, 700, 256), (6, 33, 40), (3, 1000, 7), (1, 130, 2100), (2, 1024, 21)]
+)
 def test_columns(target, shape):
     def function(x):
         return x.sum(1), x.argmin(1), x - x.amax(1, keepdim=True)
@@ -87,7 +89,9 @@ def test_image_norms(target, layout, shape):
         return grouped, F.batch_norm(x, None, None, weight, bias, training=True).relu()
 
     x = randn(*shape).double().contiguous(memory_format=layout)
-    check(target, function, *(t.requires_grad_() for t in (x, randn(shape[1]).double(), randn(1, shape[1])[0].double())))
+    check(
+        target, function, *(t.requires_grad_() for t in (x, randn(shape[1]).double(), randn(1, shape[1])[0].double()))
+    )
 
 
 @on_targets
@@ -115,4 +119,70 @@ def test_one_program_serves_every_size(target):
             actual, expected = compiled(*operands), function(*operands)
             torch.testing.assert_close(actual, expected)
             seeds = [torch.randn_like(result) for result in expected]
-            torch.testing.assert_close(*(torch.autograd.grad(results, operands, seeds) for results in (actual, expected)))
+            torch.testing.assert_close(
+                *(torch.autograd.grad(results, operands, seeds) for results in (actual, expected))
+            )
+
+
+@on_every_processor
+@pytest.mark.parametrize("rows", [1, 37, 256])
+@pytest.mark.parametrize("length", [2, 3, 7])
+def test_tiny_rows_become_a_map(target, rows, length):
+    def function(x):
+        return x - x.amax(-1, keepdim=True), x.argmin(-1), x.float().sum(-1)
+
+    (kernel,) = check(target, function, whole_numbers(rows, length, dtype=torch.bfloat16), exact=True).kernels
+    assert "a map" in kernel.schedule
+
+
+@on_every_processor
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64])
+def test_interleaved_accesses(target, dtype):
+    def swap_pairs(x):
+        return torch.stack((x[..., 1::2], x[..., ::2] + 1), -1).flatten(-2)
+
+    image = whole_numbers(2, 9, 16, 3).abs().to(dtype)
+    check(target, swap_pairs, whole_numbers(5, 70).abs().to(dtype), exact=True)
+    check(target, lambda x: x.permute(0, 3, 1, 2).contiguous(), image, exact=True)
+    check(target, lambda x: x.permute(0, 2, 3, 1).contiguous(), image.permute(0, 3, 1, 2).contiguous(), exact=True)
+
+
+@on_targets
+@pytest.mark.parametrize("shape", [(1, 9), (301, 17), (256, 50), (35, 197)])
+def test_short_misaligned_rows_in_place(target, shape):
+    def function(x, y, weight):
+        x.sub_((x * weight + y).amax(-1, keepdim=True))
+        return (y > x.amin(-1, keepdim=True)), x.float().sum(-1)
+
+    operands = whole_numbers(*shape, dtype=torch.float16), whole_numbers(*shape), whole_numbers(shape[1])
+    check(target, function, *operands, exact=True)
+
+
+@on_targets
+@pytest.mark.parametrize("shape", [(64, 128), (37, 70)])
+def test_a_map_that_stores_in_two_layouts(target, shape):
+    def function(x, y):
+        z = x * y.mT
+        return z, (z + 1).mT.contiguous()
+
+    assert len(check(target, function, randn(*shape), randn(*shape[::-1]), exact=True).kernels) == 1
+
+
+@on_targets
+def test_a_reduction_over_two_layouts_transposes_first(target):
+    x, y = whole_numbers(512, 520), whole_numbers(520, 512)
+    (kernel,) = check(target, lambda x, y: (x * y.mT).sum(-1), x, y, exact=True).kernels
+    assert "transpos" in kernel.schedule
+
+
+@on_targets
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_half_rounds_to_float8_as_in_eager(target, dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    check(target, lambda x: x.float().to(dtype).float(), halves, exact=True)
+
+
+@on_targets
+def test_a_loss_shares_the_kernel_of_its_softmax(target):
+    report = check(target, lambda x, y: (x.log_softmax(-1) * y).sum(), randn(30, 500).double(), randn(30, 500).double())
+    assert report.kernels[1].nbytes == 31 * 8

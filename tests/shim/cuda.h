@@ -1,6 +1,7 @@
 // Stands in for the CUDA language and for hardware.cuh. The threads behind it are in fibers.cpp.
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 
 struct Thread {
@@ -51,6 +52,7 @@ template <class T>
 T read_from_block(T* address, unsigned rank) {
   return *(T*)(shim_shared_of(rank) + ((char*)address - shared_memory));
 }
+inline void wait_for_previous_kernel() {}
 inline void prefetch(const void*) {}
 
 inline float maximum(float a, float b) { return b > a || b != b ? b : a; }
@@ -66,6 +68,15 @@ inline unsigned shim_narrow_bf16(float x) {
   const unsigned bits = shim_bits<unsigned>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+inline unsigned char shim_saturating(float x, int mantissa, int lowest_exponent, float largest) {
+  if (x != x) return 0x7f;
+  const float size = minimum(fabsf(x), largest);
+  const int exponent = maximum(float(int(shim_bits<unsigned>(size) >> 23) - 127), float(lowest_exponent));
+  const int steps = rintf(size * exp2f(mantissa - exponent));
+  return (shim_bits<unsigned>(x) >> 31 << 7) | (((exponent - lowest_exponent) << mantissa) + steps);
+}
+inline unsigned char saturating_float8_e4m3fn(float x) { return shim_saturating(x, 3, -6, 448); }
+inline unsigned char saturating_float8_e5m2(float x) { return shim_saturating(x, 2, -14, 57344); }
 #define PAIRS(type, widen)                                                                                      \
   inline unsigned pack_##type(float low, float high) { return shim_narrow_##type(low) | shim_narrow_##type(high) << 16; } \
   inline unsigned fma_##type##x2(unsigned a, unsigned b, unsigned c) {                                          \

@@ -10,11 +10,12 @@ import torch
 
 from meshfuse import cache
 from meshfuse.targets.cuda.schedules import Gpu
-from meshfuse.targets.cuda.target import CudaTarget, header
+from meshfuse.targets.cuda.source import header
+from meshfuse.targets.cuda.target import CudaTarget
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-pipe"]
-_one_launch_at_a_time = threading.Lock()
+_one_at_a_time = threading.Lock()
 
 
 def _load(source, flags, mode=ctypes.RTLD_LOCAL):
@@ -45,23 +46,23 @@ class ShimTarget(CudaTarget):
     gpu: Gpu = Gpu(architecture=90, multiprocessors=4)  # noqa: RUF009 - it is frozen
 
     def build(self, source):
-        _fibers()
+        with _one_at_a_time:
+            _fibers()
         entries = "".join(
-            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const Arguments*)packed); }}\n'
+            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const Parameter*)packed); }}\n'
             for entry in source.details
         )
         text = (_HERE / "cuda.h").read_text() + header("prelude.cuh") + source.text + entries
         return _load(text, ["-O0", "-fsanitize=alignment", "-Wl,--as-needed"])
 
-    def launcher(self, built, source, plan):
+    def _launcher(self, built, entry, plan, blocks):
+        sizes = (entry.geometry.x, entry.geometry.y, entry.geometry.cluster, entry.shared_bytes)
+
         def launch(arguments):
-            for entry in source.details:
-                geometry = entry.geometry
-                sizes = (geometry.blocks, geometry.x, geometry.y, geometry.cluster, entry.shared_bytes)
-                with _one_launch_at_a_time:
-                    failure = _fibers().shim_launch(built[f"call_{entry.name}"], arguments, *map(plan.size, sizes))
-                if failure:
-                    raise RuntimeError(f"{entry.name}: {failure.decode()}")
+            with _one_at_a_time:
+                failure = _fibers().shim_launch(built[f"call_{entry.name}"], arguments, blocks, *map(plan.size, sizes))
+            if failure:
+                raise RuntimeError(f"{entry.name}: {failure.decode()}")
 
         return launch
 

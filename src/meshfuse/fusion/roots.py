@@ -5,6 +5,7 @@ A root need not reach memory. If all its users end up in its own kernel, its sto
 
 from dataclasses import dataclass, field
 
+from meshfuse.graph import primitives as P
 from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
 from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
 
@@ -22,10 +23,17 @@ class _Inlined:
     """What it takes to compute a node from the roots before it."""
 
     reads: dict[Node, float] = field(default_factory=dict)  # bytes of each root, at most its size
-    size: int = 1  # nodes, counted once for each path to them
+    costs: dict[int, int] = field(default_factory=dict)  # of each node, once for each index that it is computed at
     depth: int = 1
-    cost: int = 0
     has_gather: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.costs)
+
+    @property
+    def cost(self) -> int:
+        return sum(self.costs.values())
 
 
 def _bytes(node: Node) -> int:
@@ -40,6 +48,17 @@ def _spread(node: Node, operand: Node) -> float:
     return hint(node.numel) / max(hint(operand.numel), 1) if isinstance(node.op, Gather) else 1
 
 
+def _widens(node: Node) -> bool:
+    is_cast = isinstance(node.op, Pointwise) and node.op.primitive is P.cast
+    return is_cast and node.inputs[0].dtype.itemsize < node.dtype.itemsize
+
+
+def _before_widening(node: Node) -> Node:
+    """The same value in fewer bytes, if that is computed too."""
+    source = node.inputs[0].base if _widens(node) else node
+    return source if source.inputs and source.numel == node.numel else node
+
+
 def choose_roots(graph: Graph) -> set[Node]:
     uses = _Uses(graph)
     roots: set[Node] = set()
@@ -48,11 +67,12 @@ def choose_roots(graph: Graph) -> set[Node]:
         if node.type is None:
             continue
         if not isinstance(node.op, InMemory | Reduce):
-            inlined[node] = _combine(node, [inlined[operand] for operand in node.inputs])
+            inlined[node] = _combine(node, [inlined[operand] for operand in node.inputs], uses.time[node])
             if node.is_view or not node.inputs or not _is_worth_a_root(node, inlined[node], uses):
                 continue
-        roots.add(node)
-        inlined[node] = _Inlined({node: _bytes(node)})
+        root = node if node in uses.leaves_device else _before_widening(node)
+        roots.add(root)
+        inlined[root] = inlined[node] = _Inlined({root: _bytes(root)})
     return roots
 
 
@@ -60,6 +80,8 @@ class _Uses:
     """How each node is used, looking through views."""
 
     def __init__(self, graph: Graph) -> None:
+        self.time = {node: time for time, node in enumerate(graph.nodes)}
+        self.last: dict[Node, int] = dict(self.time)
         self.count: dict[Node, int] = dict.fromkeys(graph.nodes, 0)
         self.spread: dict[Node, float] = dict.fromkeys(graph.nodes, 1)
         self.leaves_device: set[Node] = set()
@@ -67,28 +89,34 @@ class _Uses:
         for node in reversed(graph.nodes):
             for user in users[node] if node.type else ():
                 self.count[node] += self.count[user] if user.is_view else 1
+                last = self.last[user] if user.is_view or _widens(user) else self.time[user]
+                self.last[node] = max(self.last[node], last)
                 spread = _spread(user, node) if user.type and node is user.inputs[0] else 1
                 self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))
                 if user.type and (user.device != node.device or user in self.leaves_device):
                     self.leaves_device.add(node)
 
 
-def _combine(node: Node, operands: list[_Inlined]) -> _Inlined:
+def _combine(node: Node, operands: list[_Inlined], number: int) -> _Inlined:
     reads: dict[Node, float] = {}
     for operand, summary in zip(node.inputs, operands):
         share = min(hint(node.numel) / max(hint(operand.numel), 1), 1)
         for root, size in summary.reads.items():
             reads[root] = max(reads.get(root, 0), size * share)
+    costs: dict[int, int] = {}
     if isinstance(node.op, Pointwise):
-        cost = node.op.primitive.cost
-    else:
-        cost = len(operands) if isinstance(node.op, Cat | Scatter | Gather) else 0
-    distinct = list({id(summary): summary for summary in operands}.values())
+        for summary in operands:
+            costs |= summary.costs
+        costs[number] = node.op.primitive.cost
+    else:  # it reads each operand at an index of its own
+        for position, summary in enumerate(operands):
+            costs |= {hash((number, position, member)): cost for member, cost in summary.costs.items()}
+        if isinstance(node.op, Cat | Scatter | Gather):
+            costs[number] = len(operands)
     return _Inlined(
         reads,
-        1 + sum(summary.size for summary in distinct),
+        costs,
         1 + max((summary.depth for summary in operands), default=0),
-        cost + sum(summary.cost for summary in distinct),
         isinstance(node.op, Gather) or any(summary.has_gather for summary in operands),
     )
 
@@ -105,4 +133,7 @@ def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
         return False
     if is_broadcast and summary.cost > MAX_BROADCAST_COST:
         return True
-    return is_shared and (summary.cost > MAX_REPEATED_COST or sum(summary.reads.values()) >= 2 * _bytes(node))
+    # What is used again afterwards is likely to be read anyway, by the kernels that would compute this node again.
+    extra_bytes = sum(size for root, size in summary.reads.items() if uses.last[root] <= uses.time[node])
+    saves_traffic = extra_bytes >= 2 * _bytes(node) or sum(summary.reads.values()) >= 3 * _bytes(node)
+    return is_shared and (summary.cost > MAX_REPEATED_COST or saves_traffic)

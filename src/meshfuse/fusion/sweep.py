@@ -189,9 +189,12 @@ class _Sweep:
             source = self.nodes[load.buffer]
             if source in self.producers:
                 producers.append(self.producers[source].current)
+            recent = [reader.current for reader in self.readers[self._owner(source)][-_NEIGHBOURHOOD:]]
+            recent = [r for r in reversed(recent) if step.calls_before - r.calls_before <= _MAX_CALLS_CROSSED]
             if 2 * footprint(load) > elements * load.dtype.itemsize:
-                recent = [reader.current for reader in self.readers[self._owner(source)][-_NEIGHBOURHOOD:]]
-                neighbours += [r for r in reversed(recent) if step.calls_before - r.calls_before <= _MAX_CALLS_CROSSED]
+                neighbours += recent
+            else:  # a dropout mask is made from a seed alone
+                neighbours += [r for r in recent if r.kernel and r.kernel.loads == [load]]
         return [other for other in dict.fromkeys(producers + neighbours) if other.kernel and other is not step]
 
     def _try_merge(self, earlier: Step, later: Step) -> None:
@@ -207,11 +210,11 @@ class _Sweep:
             merged = merge(earlier.kernel, later.kernel, self.memory)
         if isinstance(merged, Refusal):
             if earlier in later.needs:
-                later.cuts[earlier] = merged.reason
+                later.cuts.setdefault(earlier, merged.reason)
             return
         kept, gone = (earlier, later) if can_hoist else (later, earlier)
         kept.kernel, kept.nodes, gone.merged_into = merged, earlier.nodes + later.nodes, kept
-        kept.cuts.update(gone.cuts)
+        kept.cuts = later.cuts | earlier.cuts
         for need in gone.needs:
             need.needed_by = need.needed_by - {gone} | {kept}
         for user in gone.needed_by:

@@ -217,6 +217,7 @@ class NamedKernel:
     name: str
     kernel: Kernel
     device: torch.device
+    members: tuple[tuple[int, ...], ...] = ()  # the sizes of each, if one launch serves a batch of argument lists
 
 
 @dataclass(frozen=True)

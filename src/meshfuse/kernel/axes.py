@@ -1,5 +1,6 @@
 """Changes to a kernel's axes that leave what it computes alone."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,11 +16,13 @@ from meshfuse.graph.symbolic import (
     linear_parts,
     substitute,
 )
-from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, footprint
-from meshfuse.kernel.scalars import NonNegative, Reduction, Rewriter, Scalar, axes_of
+from meshfuse.kernel.interleave import MOST_TURNS
+from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, stride_along
+from meshfuse.kernel.scalars import NonNegative, Part, Reduction, Rewriter, Scalar, axes_of
 
 _MAX_FOLDS = 4
 _SHORTEST_FOLDED_RUN = 8
+_MAX_UNROLLED = 800  # scalars
 
 
 def tidy(kernel: Kernel) -> Kernel:
@@ -126,10 +129,33 @@ def _fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
             state = states[0]
             for other in states[1:]:
                 state = reduction.combiner.merge(state, other)
-            merged[reduction] = Reduction(reduction.combiner, state, copies()[0].axes(reduction.over))
+            if over := copies()[0].axes(reduction.over):
+                merged[reduction] = Reduction(reduction.combiner, state, over)
+            else:
+                merged.update({Part(reduction, number): part for number, part in enumerate(state)})
     rewriters = copies()
     stores = dict.fromkeys(store.rewritten(copy) for store in kernel.stores for copy in rewriters)
     return replace(kernel.rewritten(rewriters[0]), stores=tuple(stores))
+
+
+@functools.lru_cache(maxsize=256)
+def unroll_tiny_axes(kernel: Kernel) -> Kernel:
+    """Write out rows of a few elements, and a tiny axis that memory runs along. Neither could fill a vector."""
+
+    def is_tiny(extent: Size) -> bool:
+        return isinstance(extent, int) and 0 < extent <= MOST_TURNS and len(kernel.scalars) * extent <= _MAX_UNROLLED
+
+    def is_innermost_in_memory(axis: Axis) -> bool:
+        return any(stride_along(access, axis) == 1 for access in kernel.streams)
+
+    if kernel.reduced:
+        axes = kernel.reduced if is_tiny(extent_of(kernel.reduced)) and not kernel.column_reductions else ()
+    else:
+        tiny = [axis for axis in kernel.axes if is_tiny(axis.extent) and is_innermost_in_memory(axis)]
+        axes = tuple(tiny[-1:]) if len(kernel.axes) > 1 else ()
+    for axis in axes:
+        kernel = _fold(kernel, axis, hint(axis.extent), 1)
+    return coalesce(kernel) if axes else kernel
 
 
 def align(left: Sequence[Axis], right: Sequence[Axis]) -> dict[Axis, Size] | None:

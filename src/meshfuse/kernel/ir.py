@@ -11,7 +11,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from meshfuse.graph.symbolic import Axis, Size, Symbol, atoms_of, hint, leaves_of, linear_parts, product, substitute
+from meshfuse.graph.symbolic import (
+    Axis,
+    Size,
+    Symbol,
+    atoms_of,
+    flatten,
+    hint,
+    leaves_of,
+    linear_parts,
+    product,
+    substitute,
+)
 from meshfuse.kernel.scalars import (
     TRUE,
     Apply,
@@ -62,6 +73,10 @@ def scalars_of(stores: Iterable[Store]) -> list[Scalar]:
 
 def extent_of(axes: Iterable[Axis]) -> Size:
     return product(axis.extent for axis in axes)
+
+
+def flat_position(axes: Sequence[Axis]) -> Size:
+    return flatten(axes, (axis.extent for axis in axes))
 
 
 def footprint(access: Access) -> int:

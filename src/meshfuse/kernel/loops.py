@@ -19,6 +19,8 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.interleave import interleaved_groups
+from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 
 # Indices never overflow, and saying so lets a compiler fold them into addresses.
@@ -84,6 +86,15 @@ class Pick:
     result: Value
     source: Value | None
     first: int = 0
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Lane i of the result is lane `chosen[i]` of the sources, laid end to end."""
+
+    result: Value
+    sources: tuple[Value, ...]
+    chosen: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -162,7 +173,7 @@ class If:
     body: list[Statement]
 
 
-Statement = Compute | Pick | Native | Read | Write | Get | Set | Transpose | Fail | Loop | If
+Statement = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Fail | Loop | If
 
 
 @dataclass
@@ -175,9 +186,10 @@ class _Block:
 class Code:
     """Builds the body of one function. A target's subclass says which primitives it spells in other terms."""
 
-    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
+    def __init__(self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
         self.index_dtype, self.misaligned = index_dtype, misaligned
         self.arrays: list[Array] = []
+        self.interleaved = {load: group for group in interleaved_groups(kernel.loads) for load in group}
         self._blocks = [_Block()]
         self._numbers = itertools.count()
 
@@ -235,6 +247,9 @@ class Code:
 
     def lanes_of(self, value: Value, first: int, count: int) -> Value:
         return value if value.lanes == count else self._define(Pick, (value, first), [value], value.dtype, count)
+
+    def shuffle(self, sources: Sequence[Value], chosen: tuple[int, ...]) -> Value:
+        return self._define(Shuffle, (tuple(sources), chosen), sources, sources[0].dtype, len(chosen))
 
     def lane_numbers(self, lanes: int) -> Value:
         return self._define(Pick, (None,), [], self.index_dtype, lanes)

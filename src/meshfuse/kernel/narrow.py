@@ -87,6 +87,17 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
     return (magnitude | ((bits >> 31) << (width - 1))).to(_storage(dtype)).bits_as(dtype)
 
 
+def overflowing(saturated: Value, value: Value, dtype: torch.dtype) -> Value:
+    """`value` as an 8-bit float, given the bits of a conversion that stops at the largest finite number."""
+    info = torch.finfo(dtype)
+    largest = bits_of(info.max, dtype)
+    if _overflow_bits(dtype) == largest:
+        return saturated.bits_as(dtype)
+    halfway = info.max + 2.0 ** (math.frexp(info.max)[1] - 2) * info.eps
+    overflows = abs(value) >= halfway if largest % 2 else abs(value) > halfway  # ties go to even
+    return saturated.unless(overflows, saturated + 1).bits_as(dtype)
+
+
 @functools.cache
 def _overflow_bits(dtype: torch.dtype) -> int:
     """Releases of torch differ: float8_e4m3fn overflows to NaN in some, and saturates in others."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from meshfuse.graph import primitives as P
 from meshfuse.graph.combiners import EXP_SUM_OF_VALUES, MAX, MOMENTS_OF_VALUES, SUM
 from meshfuse.kernel.ir import Kernel, Store, scalars_of
+from meshfuse.kernel.points import Point
 from meshfuse.kernel.scalars import Apply, Load, Part, Reduction, Rewriter, Scalar, walk
 
 
@@ -24,6 +25,14 @@ class Pass:
     @functools.cached_property
     def scalars(self) -> list[Scalar]:
         return elementwise(self.roots)
+
+    def visit(self, points: Sequence[Point]) -> None:
+        for point in points:
+            point.read_ahead(self.roots)
+        for point in points:
+            for root in self.roots:  # before any store, which may be in place
+                point.value(root)
+            point.store(self.stores)
 
 
 def elementwise(roots: Sequence[Scalar]) -> list[Scalar]:
@@ -68,9 +77,16 @@ def _widens(cast: Apply) -> bool:
 
 def worth_keeping_on_chip(kernel: Kernel) -> list[Scalar]:
     """The fewest bytes an element that spare later passes from reading memory again."""
+
+    def loads_of(scalars: Sequence[Scalar]) -> list[Scalar]:
+        return [s for s in elementwise(scalars) if isinstance(s, Load) and len(s.axes) == len(kernel.axes)]
+
+    def narrowest(*choices: list[Scalar]) -> list[Scalar]:
+        return min(choices, key=lambda scalars: sum(scalar.dtype.itemsize for scalar in scalars))
+
     latest = handed_on(kernel)
-    loads = [s for s in elementwise(latest) if isinstance(s, Load) and len(s.axes) == len(kernel.axes)]
-    return min(latest, loads, key=lambda scalars: sum(scalar.dtype.itemsize for scalar in scalars))
+    mixed = [chosen for scalar in latest for chosen in narrowest([scalar], loads_of([scalar]))]
+    return narrowest(latest, list(dict.fromkeys(mixed)), loads_of(latest))
 
 
 @functools.lru_cache(maxsize=256)

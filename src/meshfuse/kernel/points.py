@@ -25,11 +25,13 @@ from meshfuse.graph.symbolic import (
     substitute,
     unflatten,
 )
+from meshfuse.kernel.interleave import interleaved_groups, lanes_of_turn, lanes_of_vector
 from meshfuse.kernel.ir import Access, Store, scalars_of
 from meshfuse.kernel.loops import Code, Fail, Place, Value, Write, all_of, index_add, index_mul
 from meshfuse.kernel.scalars import (
     TRUE,
     Apply,
+    Buffer,
     Checked,
     Constant,
     Load,
@@ -108,9 +110,36 @@ class Point:
     def store(self, stores: Sequence[Store], only_if: Value | None = None) -> None:
         for scalar in scalars_of(stores):  # an update in place reads before it writes
             self.value(scalar)
-        for store in stores:
+        remaining = dict.fromkeys(stores)
+        for group in interleaved_groups(stores) if len(stores) > 1 else ():
+            if places := self._interleaved_places(group, [only_if, self.inside(group[0].axes)]):
+                values = [self.code.spread(self.value(store.value), self.lanes) for store in group]
+                for number, (store, place) in enumerate(zip(group, places)):
+                    vector = self.code.shuffle(values, lanes_of_vector(number, len(group), self.lanes))
+                    self.code.emit(Write(place, vector))
+                    del remaining[store]
+        for store in remaining:
             place, lanes = self.place(store, [only_if, self.inside(store.axes)])
             self.code.emit(Write(place, self.code.spread(self.value(store.value), lanes)))
+
+    def _read(self, load: Load) -> Value:
+        guards = [guard.holds for guard in self.guards if guard.axes & axes_of(load.offset)]
+        group = self.code.interleaved.get(load)
+        if group and (places := self._interleaved_places(group, guards)):
+            vectors = [self.code.read(place, self.lanes) for place in places]
+            return self.code.shuffle(vectors, lanes_of_turn(group.index(load), len(group), self.lanes))
+        return self.code.read(*self.place(load, guards))
+
+    def _interleaved_places(self, group: Sequence[Access], conditions: Sequence[Value | None]) -> list[Place]:
+        """The whole vectors that the group covers here, if its lanes are one period apart."""
+        start, mask = self._bound(group[0].offset) - len(group) * lane_axis(self.lanes), all_of(conditions)
+        if self.lanes == 1 or self._varies_by_lane(start) or (mask is not None and mask.lanes > 1):
+            return []
+        return [self._vector_at(group[0].buffer, start + number * self.lanes, mask) for number in range(len(group))]
+
+    def _vector_at(self, buffer: Buffer, start: Size, mask: Value | None) -> Place:
+        is_aligned = buffer not in self.code.misaligned and is_multiple(start, self.lanes)
+        return Place(buffer, self.index(start), mask, is_aligned)
 
     def place(self, access: Access, conditions: Sequence[Value | None] = ()) -> tuple[Place, int]:
         """Where an access goes, and how many lanes wide it is."""
@@ -122,8 +151,7 @@ class Point:
                 mask = all_of([own_mask, *(c for c in conditions if c is not None and c.lanes == 1)])
             return Place(access.buffer, self.index(offset), mask, False), 1
         if not self._varies_by_lane(offset - lane):
-            is_aligned = access.buffer not in self.code.misaligned and is_multiple(offset - lane, self.lanes)
-            return Place(access.buffer, self.index(offset - lane), mask, is_aligned), self.lanes
+            return self._vector_at(access.buffer, offset - lane, mask), self.lanes
         return Place(access.buffer, self.code.spread(self.index(offset), self.lanes), mask, False), self.lanes
 
     def _bound(self, index: Size) -> Size:
@@ -149,8 +177,7 @@ class Point:
             case Load(buffer) if buffer.by_value:
                 return code.argument(buffer.name, by_value_dtype(buffer.dtype)).to(buffer.dtype)
             case Load():
-                guards = [guard.holds for guard in self.guards if guard.axes & axes_of(scalar.offset)]
-                return code.read(*self.place(scalar, guards))
+                return self._read(scalar)
             case Checked(value, valid, instead, mask, message):
                 failed = all_of([~values[valid], values[mask], self.inside(scalar.axes)])
                 assert failed is not None

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshfuse.graph.symbolic import Axis, Size, flatten
+from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.axes import coalesce
-from meshfuse.kernel.ir import Kernel, Store, extent_of, scalars_of
-from meshfuse.kernel.scalars import Buffer, Part, Reduction, Rewriter, Scalar, load, walk
+from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position, scalars_of
+from meshfuse.kernel.scalars import Buffer, Load, Part, Reduction, Rewriter, Scalar, load, walk
 
 Scratch = tuple[tuple[Buffer, Size], ...]  # each buffer with its number of elements
 
@@ -28,16 +28,11 @@ def piece_axis(pieces: Size) -> Axis:
     return Axis("piece", pieces)
 
 
-def _flat(axes: Sequence[Axis]) -> Size:
-    return flatten(axes, (axis.extent for axis in axes))
-
-
 def _defer(
-    reductions: Sequence[Reduction], results: Sequence[Axis], kept: Sequence[Axis], pieces: Size, prefix: str
+    reductions: Sequence[Reduction], axes: Sequence[Axis], kept: Sequence[Axis], pieces: Size, prefix: str
 ) -> tuple[list[Store], Rewriter, Scratch]:
-    """Stores of each piece's states, and a rewriter that makes the reductions merge those states."""
-    axes = (*results, *kept)
-    offset = _flat((piece_axis(pieces), *axes))
+    """Stores of each piece's states along `axes`, and a rewriter that makes the reductions merge those states."""
+    offset = flat_position((piece_axis(pieces), *axes))
     stores: list[Store] = []
     merging: dict[Scalar, Scalar] = {}
     for reduction in reductions:
@@ -63,7 +58,7 @@ def _per_row_inputs(kernel: Kernel, stores: Sequence[Store], stage: int, prefix:
         )
 
     values = filter(is_wanted, walk(scalars_of(stores), is_wanted))
-    offset, axes = _flat(kernel.parallel), frozenset(kernel.parallel)
+    offset, axes = flat_position(kernel.parallel), frozenset(kernel.parallel)
     return [Store(Buffer(f"{prefix}row{n}", value.dtype), offset, value, axes) for n, value in enumerate(values)]
 
 
@@ -76,7 +71,8 @@ def _reading(kernel: Kernel, stores: Sequence[Store], saved: Sequence[Store]) ->
 def split_rows(kernel: Kernel, pieces: Size, kept: tuple[Axis, ...], prefix: str) -> Split:
     """Split the first stage of reductions. Pieces leave the reduced axes in `kept` to the second launch."""
     first = [reduction for reduction in kernel.reductions if reduction.stage == 1]
-    states, merge, scratch = _defer(first, kernel.parallel, kept, pieces, prefix)
+    unreduced = tuple(axis for axis in kernel.axes if axis in kernel.parallel or axis in kept)
+    states, merge, scratch = _defer(first, unreduced, kept, pieces, prefix)
     finished = kernel.row_stores if len(first) == len(kernel.reductions) else []
     later = [store for store in kernel.stores if store not in finished]
     early = later if all(store.stage == 0 and store in kernel.element_stores for store in later) else []
@@ -85,9 +81,11 @@ def split_rows(kernel: Kernel, pieces: Size, kept: tuple[Axis, ...], prefix: str
     piece = piece_axis(pieces)
     partial = Kernel(kernel.axes, tuple(axis for axis in kernel.reduced if axis not in kept), (*early, *states))
     finish_stores = tuple(store.rewritten(merge) for store in (*finished, *saved))
-    finish = Kernel((piece, *kernel.parallel, *kept), (piece, *kept), finish_stores)
+    finish = Kernel((piece, *unreduced), (piece, *kept), finish_stores)
     scratch += tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
-    return Split(coalesce(partial), finish, coalesce(_reading(kernel, later, saved)) if later else None, scratch)
+    return Split(
+        coalesce(partial), coalesce(finish), coalesce(_reading(kernel, later, saved)) if later else None, scratch
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,3 +106,12 @@ def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch
     rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
     scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
     return [coalesce(rows), coalesce(_reading(kernel, kernel.column_stores, saved))], scratch
+
+
+@functools.lru_cache(maxsize=256)
+def transpose_first(kernel: Kernel, loads: tuple[Load, ...], prefix: str) -> tuple[list[Kernel], Scratch]:
+    """A map that copies `loads` into the kernel's own order, and the kernel that reads the copies."""
+    offset, axes = flat_position(kernel.axes), frozenset(kernel.axes)
+    copies = [Store(Buffer(f"{prefix}copy{n}", load.dtype), offset, load, axes) for n, load in enumerate(loads)]
+    scratch = tuple((copy.buffer, extent_of(kernel.axes)) for copy in copies)
+    return [coalesce(kernel.with_stores(copies)), coalesce(_reading(kernel, kernel.stores, copies))], scratch

@@ -6,23 +6,23 @@ A square tile, as wide as a vector, is read along the axis that suits each tenso
 from collections.abc import Callable
 
 from meshfuse.graph.symbolic import Axis, Size, hint
-from meshfuse.kernel.ir import Kernel, digits_of, extent_of, stride_along
+from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, stride_along
 from meshfuse.kernel.loops import Transpose, Value
 from meshfuse.kernel.points import Point, lane_axis, positions_at
-from meshfuse.kernel.scalars import TRUE, Load
+from meshfuse.kernel.scalars import TRUE, Load, axes_of
 
 _SHORTEST_SIDE = 4
 
 
 def crosswise_axes(kernel: Kernel) -> tuple[Axis, ...]:
-    """The axes along which a large load is contiguous, if the innermost axis is not among them."""
+    """The axes along which a large access is contiguous, if the innermost axis is not among them."""
     if len(kernel.axes) < 2 or hint(kernel.axes[-1].extent) < _SHORTEST_SIDE:
         return ()
-    for load in kernel.streams:
-        if isinstance(load, Load) and load.mask is TRUE and stride_along(load, kernel.axes[-1]) not in (0, 1, -1, None):
+    for access in kernel.streams:
+        if access.mask is TRUE and stride_along(access, kernel.axes[-1]) not in (0, 1, -1, None):
             run: list[Axis] = []
-            for axis in reversed(digits_of(load.offset)):
-                if axis == kernel.axes[-1] or stride_along(load, axis) != extent_of(run):
+            for axis in reversed(digits_of(access.offset)):
+                if axis == kernel.axes[-1] or stride_along(access, axis) != extent_of(run):
                     break
                 run.insert(0, axis)
             if hint(extent_of(run)) >= _SHORTEST_SIDE:
@@ -30,9 +30,12 @@ def crosswise_axes(kernel: Kernel) -> tuple[Axis, ...]:
     return ()
 
 
-def _is_crosswise(load: Load, kernel: Kernel, across: tuple[Axis, ...]) -> bool:
-    is_contiguous = all(stride_along(load, axis) == extent_of(across[n + 1 :]) for n, axis in enumerate(across))
-    return is_contiguous and load.mask is TRUE and kernel.axes[-1] in load.axes
+def crosswise_accesses(kernel: Kernel, across: tuple[Axis, ...]) -> list[Access]:
+    def is_crosswise(access: Access) -> bool:
+        is_contiguous = all(stride_along(access, axis) == extent_of(across[n + 1 :]) for n, axis in enumerate(across))
+        return is_contiguous and access.mask is TRUE and kernel.axes[-1] in axes_of(access.offset)
+
+    return list(filter(is_crosswise, kernel.accesses))
 
 
 def emit_tile(
@@ -57,14 +60,24 @@ def emit_tile(
         return enter
 
     enter_across, enter_along = side(across, "across", tile[0]), side(along, "along", tile[1])
-    tiles = {load: code.array(load.dtype, lanes, lanes) for load in kernel.loads if _is_crosswise(load, kernel, across)}
-    with code.loop(0, lanes, unrolled=unrolled) as number:
+    crosswise = crosswise_accesses(kernel, across)
+    loads = {load: code.array(load.dtype, lanes, lanes) for load in crosswise if isinstance(load, Load)}
+    stores = {store: code.array(store.buffer.dtype, lanes, lanes) for store in crosswise if isinstance(store, Store)}
+    with code.loop(0, lanes if loads else 0, unrolled=unrolled) as number:
         point = enter_across(enter_along(outer, number), None)
-        for load, array in tiles.items():
+        for load, array in loads.items():
             code.set(array, point.value(load), number)
-    for array in tiles.values():
+    for array in loads.values():
         code.emit(Transpose(array))
     with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_along(enter_across(outer, number), None)
-        point.values.update({load: code.get(array, number) for load, array in tiles.items()})
-        point.store(kernel.stores)
+        point.values.update({load: code.get(array, number) for load, array in loads.items()})
+        for store, array in stores.items():
+            code.set(array, point.value(store.value), number)
+        point.store([store for store in kernel.stores if store not in stores])
+    for store, array in stores.items():
+        code.emit(Transpose(array))
+        with code.loop(0, lanes, unrolled=unrolled) as number:
+            point = enter_across(enter_along(outer, number), None)
+            point.values[store.value] = code.get(array, number)
+            point.store([store])

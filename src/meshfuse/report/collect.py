@@ -1,5 +1,6 @@
 """Reads the steps off a host program, and finds which step made what each one reads."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -60,13 +61,14 @@ class _Collector:
     def _launch(self, launch: Launch, chunks: int | None) -> None:
         launchers, source = self.launchers[launch.kernel], self.sources[launch.kernel]
         kernel = launchers.kernel
-        names = {buffer: argument.name for buffer, argument in zip(kernel.buffers, launch.arguments)}
+        names = list(zip(itertools.cycle(kernel.buffers), launch.reads))
+        loaded, stored = ({access.buffer for access in accesses} for accesses in (kernel.loads, kernel.stores))
         refusals = {self.launch_steps[other]: reason for other, reason in launch.cuts}
         self.launch_steps.append(len(self.steps) + 1)
         self._add(
             KernelStep,
-            reads=[names[load.buffer] for load in kernel.loads],
-            writes=[names[store.buffer] for store in kernel.stores],
+            reads=[name for buffer, name in names if buffer in loaded],
+            writes=[name for buffer, name in names if buffer in stored],
             refusals=refusals,
             chunks=chunks,
             name=launchers.name,
@@ -74,9 +76,9 @@ class _Collector:
             prelude=source.prelude,
             text=source.text,
             kernel=kernel,
-            schedule=", then ".join(str(schedule) for _, schedule in launchers.typical.launches),
-            nbytes=kernel_bytes(kernel, launch.sizes) * (chunks or 1),
             eager_nbytes=sum(self.uncredited_bytes.pop(origin, 0) for origin in launch.origins),
+            schedule=launchers.schedule,
+            nbytes=sum(kernel_bytes(kernel, sizes) for sizes in launchers.members or [launch.sizes]) * (chunks or 1),
         )
 
     def _call(self, call: Call, chunks: int | None) -> None:

@@ -1,5 +1,6 @@
 """From a kernel to a Python function that launches it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -7,7 +8,7 @@ import operator
 import os
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -39,12 +40,24 @@ def _do_nothing(*arguments: Any) -> None:
     pass
 
 
+def field_codes(variant: Variant) -> str:
+    """How `struct` packs the variant's buffers."""
+    return "".join("Q" if not b.by_value else "d" if b.dtype.is_floating_point else "q" for b in variant.all_buffers)
+
+
+def scratch_offsets(variant: Variant, plans: Sequence[Plan]) -> list[int]:
+    """Where each scratch buffer of each plan starts in one allocation, and then its size."""
+    lengths = (plan.size(count) * buffer.dtype.itemsize for plan in plans for buffer, count in variant.scratch)
+    return list(itertools.accumulate((length + -length % _SCRATCH_ALIGNMENT for length in lengths), initial=0))
+
+
 class Launchers(dict[tuple[int, ...], Launcher]):
     """A kernel's launchers, by the values of its symbols. Each takes the addresses of the kernel's buffers."""
 
     def __init__(self, name: str, kernel: Kernel, target: Target) -> None:
         super().__init__()
         self.name, self.kernel, self.target = name, kernel, target
+        self.members: Sequence[tuple[int, ...]] = ()  # see `BatchLaunchers`
         self.on_bug: Callable[[Exception], None] = _reraise
         self.variants: dict[Variant, Future[tuple[Source, Any]]] = {}
         self._lock = threading.Lock()
@@ -59,6 +72,10 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def typical(self) -> Variant:
         """The variant for the sizes that were traced."""
         return self._plan(tuple(symbol.hint for symbol in self.kernel.symbols), frozenset())[0]
+
+    @property
+    def schedule(self) -> str:
+        return ", then ".join(str(schedule) for _, schedule in self.typical.launches)
 
     def build(self, variant: Variant) -> Future[tuple[Source, Any]]:
         with self._lock:
@@ -98,23 +115,17 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         return launch if any(checked) else aligned
 
     def _launcher(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> Launcher:
-        try:
+        with self._reporting_bugs():
             if self._is_empty(sizes):
                 return _do_nothing
             variant, plan = self._plan(sizes, misaligned)
             source, built = self.build(variant).result()
             run = self.target.launcher(built, source, plan)
-        except Exception as error:
-            self.on_bug(error)
-            raise
-        codes = ("Q" if not b.by_value else "d" if b.dtype.is_floating_point else "q" for b in variant.all_buffers)
-        pack = struct.Struct("".join(codes)).pack
+        pack = struct.Struct(field_codes(variant)).pack
         packed_sizes = struct.pack(f"{len(plan.values)}q", *plan.values.values())
         if not variant.scratch:
             return lambda *addresses: run(pack(*addresses) + packed_sizes)
-        lengths = (plan.size(count) * buffer.dtype.itemsize for buffer, count in variant.scratch)
-        padded = (length + -length % _SCRATCH_ALIGNMENT for length in lengths)
-        *offsets, total = itertools.accumulate(padded, initial=0)
+        *offsets, total = scratch_offsets(variant, [plan])
         allocate = self.target.allocate
 
         def launch_with_scratch(*addresses: Any) -> None:
@@ -123,6 +134,14 @@ class Launchers(dict[tuple[int, ...], Launcher]):
             run(pack(*addresses, *[start + offset for offset in offsets]) + packed_sizes)
 
         return launch_with_scratch
+
+    @contextlib.contextmanager
+    def _reporting_bugs(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.on_bug(error)
+            raise
 
     def _is_empty(self, sizes: tuple[int, ...]) -> bool:
         plan = Plan({symbol.name: size for symbol, size in zip(self.kernel.symbols, sizes)})

@@ -1,14 +1,19 @@
 """When both targets split a reduction over several launches, and what follows the first."""
 
+import math
 from collections.abc import Callable
 
-from meshfuse.graph.symbolic import Axis
-from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.split import Split, separate_columns
+from meshfuse.graph.symbolic import Axis, is_multiple
+from meshfuse.kernel.axes import split_axis
+from meshfuse.kernel.ir import Kernel, stride_along
+from meshfuse.kernel.scalars import Load, Rewriter
+from meshfuse.kernel.split import Scratch, Split, separate_columns, transpose_first
+from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.target import Plan
 
 _SHORT_RUN = 128
 _MANY_RUNS = 16
+_WORTH_TRANSPOSING = 1 << 18  # elements
 
 Planner = Callable[[Kernel, Plan, bool], None]
 
@@ -25,6 +30,24 @@ def scattered_axes(kernel: Kernel, plan: Plan) -> tuple[Axis, ...]:
     return kernel.axes[-1:] if is_scattered else ()
 
 
+def widened_columns(kernel: Kernel, plan: Plan, lanes: int) -> tuple[Kernel, tuple[Axis, ...]]:
+    """The kernel, and the reduced axes that its first launch should treat as more columns.
+
+    If the columns do not fill whole vectors, those of several neighbouring rows side by side do.
+    """
+    if kept := scattered_axes(kernel, plan):
+        return kernel, kept
+    inner, down = kernel.axes[-1], kernel.reduced[-1]
+    factor = lanes // math.gcd(lanes, inner.extent) if isinstance(inner.extent, int) else 1
+    if factor == 1 or kernel.axes[-2] != down or not is_multiple(down.extent, factor):
+        return kernel, ()
+    is_dense = all(stride_along(access, down) == inner.extent for access in kernel.streams)
+    if not is_dense or plan.size(down.extent) < factor * _MANY_RUNS * 4:
+        return kernel, ()
+    high, low = split_axis(down, down.extent // factor, factor)
+    return kernel.rewritten(Rewriter({down: high * factor + low})), (low,)
+
+
 def plan_after_pieces(split: Split, plan: Plan, planner: Planner) -> None:
     plan.scratch += split.scratch
     planner(split.finish, plan, False)
@@ -34,7 +57,20 @@ def plan_after_pieces(split: Split, plan: Plan, planner: Planner) -> None:
 
 def plan_separately(kernel: Kernel, plan: Plan, planner: Planner) -> None:
     """Rows first, and then columns."""
-    parts, scratch = separate_columns(kernel, f"{plan.prefix}passed_")
+    _plan_in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan, planner)
+
+
+def plan_transposed(kernel: Kernel, plan: Plan, planner: Planner) -> bool:
+    """If a large reduction reads a tensor against its grain, copying it in tiles first is the faster way."""
+    across = crosswise_axes(kernel) if kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING else ()
+    accesses = crosswise_accesses(kernel, across) if across else []
+    loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
+    if loads:
+        _plan_in_turn(*transpose_first(kernel, loads, plan.prefix), plan, planner)
+    return bool(loads)
+
+
+def _plan_in_turn(parts: list[Kernel], scratch: Scratch, plan: Plan, planner: Planner) -> None:
     plan.scratch += scratch
     for part in parts:
         planner(part, plan, True)

@@ -24,6 +24,7 @@ class Variant:
     sizes: tuple[str, ...]
     index_dtype: torch.dtype
     misaligned: frozenset[Buffer]
+    capacity: int = 0  # if not 0, a launch passes an array of this many structs, and does the work of each
 
     @property
     def all_buffers(self) -> list[Buffer]:
@@ -88,6 +89,9 @@ class Target(Protocol):
 
     def launcher(self, built: Any, source: Source, plan: Plan) -> Callable[[bytes], None]:
         """A function that takes the packed arguments."""
+
+    def batch_launcher(self, built: Any, source: Source, plans: Sequence[Plan]) -> Callable[[bytes], None]:
+        """The same for a variant with a capacity. The plans differ in the kernel's own sizes alone."""
 
     def allocate(self, size: int) -> torch.Tensor:
         """Scratch memory of `size` bytes."""

@@ -7,7 +7,7 @@ from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
 from meshfuse.kernel.accumulate import Accumulator, merge_lanes, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value
-from meshfuse.kernel.passes import Pass, cost_of, handed_on, passes_of
+from meshfuse.kernel.passes import cost_of, handed_on, passes_of
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, Scalar, looked_up_in
 from meshfuse.kernel.split import piece_axis
@@ -165,7 +165,7 @@ def _one_row(
                         code.set(kept[scalar], point.value(scalar), slot)
                     if number == 1 and kernel.parallel:
                         _prefetch_next_row(code, kernel, point)
-                    _visit(one, point)
+                    one.visit([point])
                     for total in columns if one.columns else ():
                         total.add(state_of(total.reduction, [point], across_lanes=False), slot)
                 for total in totals:
@@ -174,12 +174,6 @@ def _one_row(
         for total in totals:
             publish(row, total.reduction, merge_lanes(total.reduction.combiner, total.get()))
     row.store(kernel.row_stores)
-
-
-def _visit(one: Pass, point: Point) -> None:
-    for root in one.roots:  # before any store, which may be in place
-        point.value(root)
-    point.store(one.stores)
 
 
 def _prefetch_next_row(code: CpuCode, kernel: Kernel, point: Point) -> None:
@@ -238,8 +232,7 @@ def _columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
                     for ((column, slot),) in run.batches(1):
                         _publish_all(column, done, slot)
                         points = [_task(column, kernel.reduced, number + ahead)[0] for ahead in range(size)]
-                        for point in points:
-                            _visit(one, point)
+                        one.visit(points)
                         for total in running:
                             total.add(state_of(total.reduction, points, across_lanes=False), slot)
             done += running

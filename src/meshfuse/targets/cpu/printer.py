@@ -20,6 +20,7 @@ from meshfuse.kernel.loops import (
     Place,
     Read,
     Set,
+    Shuffle,
     Statement,
     Transpose,
     Value,
@@ -125,6 +126,8 @@ class Printer:
                 return self.compute(statement)
             case Pick(result, source, first):
                 return self.pick(result, source, first)
+            case Shuffle(result, sources, chosen):
+                return self.shuffle(result, sources, chosen)
             case Native(_, template, operands):
                 *leading, last = template.split("\n")
                 previous = [self.temporary(line.format(*map(_name, operands))) for line in leading]
@@ -247,8 +250,19 @@ class Printer:
         if result.lanes == 1:
             return f"extractelement {_typed(source)}, i32 {first}"
         if source.lanes > 1:
-            return f"shufflevector {_typed(source)}, {_type(source)} poison, {_lane_list(range(first, first + result.lanes))}"
+            chosen = _lane_list(range(first, first + result.lanes))
+            return f"shufflevector {_typed(source)}, {_type(source)} poison, {chosen}"
         return self.splat(_typed(source), _type(result), result.lanes)
+
+    def shuffle(self, result: Value, sources: Sequence[Value], chosen: Sequence[int]) -> str:
+        """An instruction takes two vectors, so each source after the first is folded into the result so far."""
+        type, lanes = _type(result), result.lanes
+        so_far, kept = _name(sources[0]), [at % lanes for at in chosen]
+        for number, source in enumerate(sources[1:], start=1):
+            mask = [lanes + at % lanes if at // lanes == number else keep for at, keep in zip(chosen, kept)]
+            so_far = self.temporary(f"shufflevector {type} {so_far}, {_typed(source)}, {_lane_list(mask)}")
+            kept = list(range(lanes))
+        return f"bitcast {type} {so_far} to {type}"
 
     def splat(self, typed: str, type: str, lanes: int) -> str:
         inserted = self.temporary(f"insertelement {type} poison, {typed}, i32 0")

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 import torch
 
 from meshfuse.graph.symbolic import Axis, Size
+from meshfuse.kernel.axes import unroll_tiny_axes
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
 from meshfuse.kernel.scalars import Apply
 from meshfuse.kernel.split import carry_columns, split_rows
 from meshfuse.kernel.tiles import crosswise_axes
-from meshfuse.targets.splitting import plan_after_pieces, plan_separately, scattered_axes
+from meshfuse.targets.splitting import (
+    plan_after_pieces,
+    plan_separately,
+    plan_transposed,
+    scattered_axes,
+    widened_columns,
+)
 from meshfuse.targets.target import Plan
 
 CHUNK = 4096  # elements of the innermost axis in one task
@@ -19,6 +26,7 @@ CACHED_ROW = 32768  # elements of a row that stays in the second-level cache bet
 STREAMED_BYTES = 16 << 20  # a result this large would push everything else out of the cache
 WORK_PER_THREAD = 100_000  # element-instructions that repay waking a thread
 SHORTEST_VECTOR = 6
+WIDEST_VECTOR = 16
 WORTH_KEEPING = 10  # instructions
 
 
@@ -69,13 +77,16 @@ class Columns:
         return "columns, one thread to a tile" + (f", cut into {self.pieces} pieces" if self.pieces else "")
 
 
-def threads_for(kernel: Kernel, plan: Plan) -> int:
+def threads_for(kernel: Kernel, *plans: Plan) -> int:
     """How many threads the kernel has work for."""
     cost = 2 * len(kernel.accesses) + sum(s.primitive.cost for s in kernel.scalars if isinstance(s, Apply) and s.axes)
-    return max(plan.extent(kernel.axes) * cost // WORK_PER_THREAD, 1)
+    return max(sum(plan.extent(kernel.axes) for plan in plans) * cost // WORK_PER_THREAD, 1)
 
 
 def plan_kernel(kernel: Kernel, plan: Plan, may_split: bool = True) -> None:
+    kernel = unroll_tiny_axes(kernel)
+    if plan_transposed(kernel, plan, plan_kernel):
+        return
     if not kernel.reduced:
         plan.add(kernel, _map(kernel, plan))
     elif kernel.column_reductions:
@@ -144,7 +155,9 @@ def _plan_rows_and_columns(kernel: Kernel, plan: Plan) -> None:
 
 
 def _plan_columns(kernel: Kernel, plan: Plan, may_split: bool) -> None:
-    kept = scattered_axes(kernel, plan) if may_split else ()
+    kept: tuple[Axis, ...] = ()
+    if may_split and (kernel.reduces_innermost or plan.extent(kernel.axes[-1:]) < 4 * WIDEST_VECTOR):
+        kernel, kept = widened_columns(kernel, plan, WIDEST_VECTOR)
     tiles = plan.extent(kernel.parallel[:-1]) * -(-plan.extent(kernel.parallel[-1:]) // COLUMN_TILE)
     if kept:
         tiles = plan.extent(kernel.parallel[:-1])

@@ -1,7 +1,8 @@
 """Puts CPU kernels together into a module, and runs them on torch's OpenMP threads."""
 
 import ctypes
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,14 +50,40 @@ done:
   ret i32 %result
 }}
 """
-_SHARE = """
+_WORK = """
 ; {schedule}
-define private void @{name}.share(ptr %context, i32 %thread32, i32 %threads32) noinline nounwind {{
+define private void @{name}.work(ptr %arguments, ptr %failure, i32 %thread32, i32 %threads32) noinline nounwind {{
 entry:
   %thread = zext i32 %thread32 to i64
-  %threads = zext i32 %threads32 to i64
+  %threads = zext i32 %threads32 to i64"""
+_SHARE = """
+define private void @{name}.share(ptr %context, i32 %thread, i32 %threads) alwaysinline {{
   %arguments = load ptr, ptr %context
-  %failure = getelementptr i8, ptr %context, i64 8"""
+  %failure = getelementptr i8, ptr %context, i64 8
+  call void @{name}.work(ptr %arguments, ptr %failure, i32 %thread, i32 %threads)
+  ret void
+}}"""
+# A batch is a count, and then that many lists of arguments. Threads take turns at going first, to share small ones.
+_SHARE_OF_BATCH = """
+define private void @{name}.share(ptr %context, i32 %thread, i32 %threads) {{
+entry:
+  %batch = load ptr, ptr %context
+  %failure = getelementptr i8, ptr %context, i64 8
+  %count = load i32, ptr %batch
+  %first = getelementptr i64, ptr %batch, i32 1
+  br label %loop
+loop:
+  %member = phi i32 [0, %entry], [%next, %loop]
+  %arguments = getelementptr [{fields} x i64], ptr %first, i32 %member
+  %shifted = add i32 %thread, %member
+  %turn = urem i32 %shifted, %threads
+  call void @{name}.work(ptr %arguments, ptr %failure, i32 %turn, i32 %threads)
+  %next = add i32 %member, 1
+  %goes_on = icmp ult i32 %next, %count
+  br i1 %goes_on, label %loop, label %done
+done:
+  ret void
+}}"""
 _Function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int32)
 
 
@@ -98,16 +125,18 @@ class CpuTarget:
             unpacked.append(f"  %{field} = load {type}, ptr %{field}.at, align 1")
         printer, lines, names = Printer(), [], []
         for number, (kernel, schedule) in enumerate(variant.launches):
-            code = CpuCode(variant.index_dtype, variant.misaligned, self.processor)
+            code = CpuCode(kernel, variant.index_dtype, variant.misaligned, self.processor)
             generate(code, kernel, schedule)
             names.append(name + f"_step{number}" * (number > 0))
             lines += [
-                _SHARE.format(name=names[-1], schedule=schedule),
+                _WORK.format(name=names[-1], schedule=schedule),
                 *unpacked,
                 *printer.body(code),
                 "  ret void",
                 "}",
             ]
+            share = _SHARE_OF_BATCH if variant.capacity else _SHARE
+            lines.append(share.format(name=names[-1], fields=len(fields) + len(variant.sizes)))
             lines.append(_ENTRY.format(name=names[-1]))
         return Source("\n".join([*_OPENMP.values(), *printer.declarations, *lines]), _Details(names, printer.failures))
 
@@ -118,9 +147,15 @@ class CpuTarget:
         return load_module(source.text, self.processor)
 
     def launcher(self, built: Any, source: Source, plan: Plan) -> Callable[[bytes], None]:
-        details: _Details = source.details
+        return self._launcher(built, source.details, [plan])
+
+    def batch_launcher(self, built: Any, source: Source, plans: Sequence[Plan]) -> Callable[[bytes], None]:
+        launch, count = self._launcher(built, source.details, plans), struct.pack("i4x", len(plans))
+        return lambda arguments: launch(count + arguments)
+
+    def _launcher(self, built: Any, details: _Details, plans: Sequence[Plan]) -> Callable[[bytes], None]:
         functions = [_Function(built.address(name)) for name in details.names]
-        steps = list(zip(functions, (threads_for(kernel, plan) for kernel, _ in plan.launches)))
+        steps = list(zip(functions, (threads_for(kernel, *plans) for kernel, _ in plans[0].launches)))
         available = torch.get_num_threads
 
         def launch(arguments: bytes, keep_alive: Any = built) -> None:

@@ -7,6 +7,7 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.loops import Code, Value
 from meshfuse.kernel.narrow import through_float32
 from meshfuse.kernel.points import Point
@@ -21,8 +22,10 @@ def vector_lanes(processor: Processor) -> int:
 
 
 class CpuCode(Code):
-    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer], processor: Processor) -> None:
-        super().__init__(index_dtype, misaligned)
+    def __init__(
+        self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer], processor: Processor
+    ) -> None:
+        super().__init__(kernel, index_dtype, misaligned)
         self.processor, self.lanes = processor, vector_lanes(processor)
         self.streamed: set[Buffer] = set()  # written past the cache
 

@@ -3,11 +3,12 @@
 from functools import partial
 
 from meshfuse.graph.symbolic import Size, is_multiple
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.axes import unroll_tiny_axes
+from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.kernel.scalars import Load, Reduction
 from meshfuse.kernel.split import carry_columns, split_rows
-from meshfuse.kernel.tiles import crosswise_axes
+from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.schedules import (
     LARGEST_CLUSTER,
     LARGEST_TEAM,
@@ -18,16 +19,26 @@ from meshfuse.targets.cuda.schedules import (
     Home,
     Map,
     Rows,
+    SharedTiles,
     Tiles,
     leading_access,
 )
-from meshfuse.targets.splitting import plan_after_pieces, plan_separately, scattered_axes
+from meshfuse.targets.cuda.staging import dense_accesses
+from meshfuse.targets.splitting import (
+    plan_after_pieces,
+    plan_separately,
+    plan_transposed,
+    scattered_axes,
+    widened_columns,
+)
 from meshfuse.targets.target import Plan
 
 BLOCK = 256
 VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory
 ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one loads while another computes
 BLOCKS_PER_SM = 4
+BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
+LONGEST_STAGED_ROW = 256
 SHORTEST_PIECE = 8  # vectors per thread, below which a second launch costs more than it gains
 COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memory
 CARRIED_BYTES = 192  # per thread, in registers
@@ -40,12 +51,18 @@ def widest_lanes(kernel: Kernel) -> int:
 
 
 def plan_kernel(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool = True) -> None:
+    if not (_has_whole_vectors(kernel) and extent_of(kernel.axes[-1:]) in (4, 8)):
+        kernel = unroll_tiny_axes(kernel)
+    if plan_transposed(kernel, plan, partial(plan_kernel, gpu)):
+        return
     if not kernel.reduced:
         plan.add(kernel, _map(gpu, kernel, plan))
     elif kernel.column_reductions:
         _plan_rows_and_columns(gpu, kernel, plan)
     elif kernel.reduces_innermost and not (may_split and scattered_axes(kernel, plan)):
         _plan_rows(gpu, kernel, plan, may_split)
+    elif schedule := _columns_in_registers(kernel):
+        plan.add(kernel, schedule)
     else:
         _plan_columns(gpu, merge_passes(kernel), plan, may_split)
 
@@ -70,6 +87,10 @@ def _loads_per_vector(kernel: Kernel, lanes: int) -> int:
     return max(_ceil_div(element_bytes * lanes, VECTOR_BYTES), 1)
 
 
+def _element_bytes(kernel: Kernel) -> int:
+    return sum(access.buffer.dtype.itemsize for access in kernel.streams)
+
+
 def _in_flight(lanes: int) -> int:
     return VECTORS_IN_FLIGHT if lanes > 2 else 2 * VECTORS_IN_FLIGHT
 
@@ -82,18 +103,27 @@ def _state_bytes(reductions: list[Reduction]) -> int:
     return sum(dtype.itemsize for reduction in reductions for dtype in reduction.dtypes)
 
 
+def _has_whole_vectors(kernel: Kernel) -> bool:
+    return is_multiple(extent_of(kernel.axes[-1:]), widest_lanes(kernel))
+
+
 def _has_fixed_rows(kernel: Kernel) -> bool:
     return all(isinstance(axis.extent, int) for axis in kernel.reduced)
 
 
-def _map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles:
+def _map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles | SharedTiles:
     if not kernel.axes:
         return Map(1, 1, WARP)
     lanes = widest_lanes(kernel)
     if across := crosswise_axes(kernel):
-        return Tiles(min(lanes, 8), across, (8, 16))
+        lanes = _dividing(_dividing(min(lanes, 8), kernel.axes[-1].extent), extent_of(across))
+        staged_bytes = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across))
+        if lanes >= 4 or staged_bytes > 16:
+            return Tiles(lanes, across, (8, 32) if lanes == 8 else (16, 16))
+        return SharedTiles(across, 64, 4)
     is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * 16
-    return Map(lanes, 2 if is_large and _loads_per_vector(kernel, lanes) == 1 else 1, BLOCK)
+    unroll = _power_of_two(_ceil_div(BYTES_PER_BLOCK, _element_bytes(kernel) * lanes * BLOCK))
+    return Map(lanes, min(unroll, 2) if is_large else 1, BLOCK)
 
 
 def _row_lanes(kernel: Kernel) -> tuple[int, bool]:
@@ -121,15 +151,36 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
             items //= 2
         if lanes > 1:  # neighbouring threads should cover whole 128-byte lines
             items = min(items, max(vectors * lanes // 64, 1))
+        if WARP >= _team_for(vectors, items) >= 8 and -vectors % _team_for(vectors, items) * 4 > vectors:
+            items = min(_ceil_div(vectors, _team_for(vectors, items) // 4), most)  # or too many would be idle
         while _team_for(vectors, items) > LARGEST_TEAM and items < most:
             items *= 2
     team = max(_team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
     if team > LARGEST_TEAM:
         return None
     tuned = partial(plan.tuned, is_constant=is_fixed)
-    rows_per_block = tuned("rows", max(BLOCK // 2 // team, 1)) if kernel.parallel else 1
+    enough_rows = _power_of_two(_ceil_div(BYTES_PER_BLOCK, _element_bytes(kernel) * lanes * vectors))
+    is_crowded = plan.is_dynamic or rows >= enough_rows * gpu.multiprocessors * BLOCKS_PER_SM
+    most_rows = min(max(BLOCK // 2 // team, enough_rows if is_crowded else 1), LARGEST_TEAM // team)
+    rows_per_block = tuned("rows", most_rows) if kernel.parallel else 1
     items = _ceil_div(vectors, team) if is_fixed else items
     return Rows(lanes, Home.REGISTERS, tuned("team", team), items, rows_per_block, peels)
+
+
+def _staged(kernel: Kernel, most_items: int = 32, threads: int = 128) -> Rows | None:
+    """For short rows that start misaligned."""
+    length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
+    if not isinstance(length, int) or length > LONGEST_STAGED_ROW or _has_whole_vectors(kernel) or not kernel.parallel:
+        return None
+    widest = widest_lanes(kernel)
+    lanes = _dividing(widest, kernel.axes[-1].extent)
+    most_items = max(most_items // lanes // _ceil_div(_loads_per_vector(kernel, widest), 2), 1)
+    team = _team_for(max(length // lanes, 1), most_items)
+    rows = max(threads // team, widest)
+    staged_bytes = rows * length * sum(access.buffer.dtype.itemsize for access in accesses)
+    if not 0 < staged_bytes <= ROW_BYTES_PER_BLOCK or team * rows > LARGEST_TEAM:
+        return None
+    return Rows(lanes, Home.REGISTERS, team, _ceil_div(length // lanes, team), rows, staged_lanes=widest)
 
 
 def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
@@ -138,17 +189,27 @@ def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     vector_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel)) * lanes
     cluster = _power_of_two(_ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
     largest = LARGEST_CLUSTER if gpu.has_clusters else 1
-    if len(passes_of(kernel)) == 1 or cluster > largest:
+    is_tight = cluster > largest  # so an SM holds half as many blocks, of twice the threads
+    if len(passes_of(kernel)) == 1 or vectors * vector_bytes > largest * ROW_BYTES_PER_BLOCK * 11 // 8:
         return None
-    while cluster < largest and rows * cluster < gpu.multiprocessors and vectors > cluster * 2 * LARGEST_TEAM:
+    cluster, team = min(cluster, largest), LARGEST_TEAM if is_tight else BLOCK
+    while cluster < largest and rows * cluster < gpu.multiprocessors and vectors > cluster * 4 * BLOCK:
         cluster *= 2
-    items = plan.tuned("items", _ceil_div(vectors, cluster * LARGEST_TEAM))
-    size = plan.tuned("cluster", cluster) if gpu.has_clusters else 1
-    return Rows(lanes, Home.SHARED, LARGEST_TEAM, items, 1, peels, size, unroll=_unroll(kernel, lanes), blocks_per_sm=2)
+    return Rows(
+        lanes,
+        Home.SHARED,
+        team,
+        plan.tuned("items", _ceil_div(vectors, cluster * team)),
+        peels=peels,
+        cluster=plan.tuned("cluster", cluster) if gpu.has_clusters else 1,
+        unroll=max(_in_flight(lanes) // _power_of_two(_loads_per_vector(kernel, lanes)), 1),
+        blocks_per_sm=BLOCKS_PER_SM * BLOCK // team,
+        ahead=1,
+    )
 
 
 def _plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> None:
-    if schedule := _in_registers(gpu, kernel, plan):
+    if schedule := _staged(kernel) or _in_registers(gpu, kernel, plan):
         plan.add(kernel, schedule)
         return
     kernel = merge_passes(kernel)
@@ -172,26 +233,52 @@ def _plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> None:
 def _plan_rows_and_columns(gpu: Gpu, kernel: Kernel, plan: Plan) -> None:
     lanes, _ = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    items = _power_of_two(_ceil_div(vectors, LARGEST_TEAM))
+    items = max(_power_of_two(_ceil_div(vectors, LARGEST_TEAM)), 8 // lanes)
     vector_bytes = lanes * _state_bytes(kernel.column_reductions)
-    fits = items <= VECTORS_IN_FLIGHT and vector_bytes <= COLUMN_STATE_BYTES and items * vector_bytes <= CARRIED_BYTES
+    fits = items * lanes <= 32 and vector_bytes <= COLUMN_STATE_BYTES and items * vector_bytes <= CARRIED_BYTES
     if not fits or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         plan_separately(kernel, plan, partial(plan_kernel, gpu))
         return
-    team, blocks_per_sm = _team_for(max(vectors, 1), items), 2 if items == 1 else 1
+    team, blocks_per_sm = _team_for(max(vectors, 1), items), 2 if items * lanes <= 8 else 1
     rows_per_block = 1 << ((LARGEST_TEAM // team).bit_length() - 1)
     carriers = plan.tuned("carriers", max(min(gpu.multiprocessors * blocks_per_sm, _ceil_div(rows, rows_per_block)), 1))
     tuned = partial(plan.tuned, is_constant=_has_fixed_rows(kernel))
     shape = tuned("team", team), items, tuned("rows", rows_per_block)
     split = carry_columns(kernel, carriers, plan.prefix)
-    plan.add(split.partial, Rows(lanes, Home.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm))
+    plan.add(
+        split.partial, Rows(lanes, Home.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm, ahead=1)
+    )
     plan_after_pieces(split, plan, partial(plan_kernel, gpu))
 
 
+def _contiguous_columns(kernel: Kernel) -> Size:
+    run = kernel.axes[-1:]
+    for axis in reversed(kernel.axes[:-1]):
+        if axis in kernel.reduced or any(stride_along(access, axis) != extent_of(run) for access in kernel.streams):
+            break
+        run = (axis, *run)
+    return extent_of(run)
+
+
+def _columns_in_registers(kernel: Kernel, held: int = 128) -> Columns | None:
+    """For short columns that are read more than once. Narrow vectors leave room for many of them in a thread."""
+    length = extent_of(kernel.reduced)
+    if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
+        return None
+    load_bytes = sum(access.buffer.dtype.itemsize for access in kernel.streams if isinstance(access, Load)) or 1
+    widest = _dividing(widest_lanes(kernel), _contiguous_columns(kernel))
+    lanes = max(widest // 4, min(widest, 2))
+    down = _power_of_two(_ceil_div(length, max(min(held // (lanes * load_bytes), 32), 1)))
+    if down > 32:
+        return None
+    across = max(min(WARP, LARGEST_TEAM // down), BLOCK // 2 // down)
+    return Columns(lanes, _ceil_div(length, down), across, down, in_registers=True)
+
+
 def _plan_columns(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> None:
-    kept = scattered_axes(kernel, plan)
+    kernel, kept = widened_columns(kernel, plan, widest_lanes(kernel)) if may_split else (kernel, ())
     first = split_rows(kernel, 1, kept, plan.prefix).partial if kept else kernel
-    lanes = _dividing(widest_lanes(first), first.axes[-1].extent)
+    lanes = _dividing(widest_lanes(first), _contiguous_columns(first))
     while lanes > 1 and _state_bytes(first.reductions) * lanes > COLUMN_STATE_BYTES:
         lanes //= 2
     vectors, length = plan.extent(first.parallel) // lanes, plan.extent(first.reduced)
@@ -204,13 +291,17 @@ def _plan_columns(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> None
     while across > (8 if lanes > 2 else 16) and is_too_wide(across):
         across //= 2
     down = min(BLOCK // across, _power_of_two(length))
-    pieces = gpu.multiprocessors * BLOCKS_PER_SM // _ceil_div(vectors, across) if may_split else 1
+    # One wave of blocks. Where they need many registers there are fewer, each with more loads in flight.
+    is_heavy = _state_bytes(first.reductions) * lanes > 32
+    blocks_per_sm = BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM
+    pieces = gpu.multiprocessors * blocks_per_sm // _ceil_div(vectors, across) if may_split else 1
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
-    shape = lanes, _unroll(first, lanes), plan.tuned("across", across), plan.tuned("down", down)
+    unroll = _unroll(first, lanes) * (2 if is_heavy and pieces > 1 and lanes > 2 else 1)
+    shape = lanes, unroll, plan.tuned("across", across), plan.tuned("down", down)
     if pieces == 1 and not kept:
         plan.add(kernel, Columns(*shape))
         return
     size = plan.tuned("pieces", pieces)
     split = split_rows(kernel, size, kept, plan.prefix)
-    plan.add(split.partial, Columns(*shape, size))
+    plan.add(split.partial, Columns(*shape, size, blocks_per_sm))
     plan_after_pieces(split, plan, partial(plan_kernel, gpu))

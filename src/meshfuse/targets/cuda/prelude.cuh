@@ -67,6 +67,18 @@ __device__ inline auto as_unsigned(T x) {
 template <class T>
 __device__ inline T shuffle_xor(T value, int distance) { return T(__shfl_xor_sync(0xffffffffu, +value, distance)); }
 
+// The arguments of up to N launches, whose blocks follow one another in a single grid.
+template <class Arguments, int N>
+struct Batch {
+  u32 first_block[N + N % 2];
+  Arguments each[N];
+  __device__ int member_of(u32 block) const {
+    int low = 0;
+    for (int count = N; count > 1; count -= count / 2) low += first_block[low + count / 2] <= block ? count / 2 : 0;
+    return low;
+  }
+};
+
 __device__ inline i64 philox(i64 seed, i64 counter, i64 word) {
   u32 a = counter, b = u64(counter) >> 32, c = 0, d = 0, low_key = seed, high_key = u64(seed) >> 32;
   LANES(10) {

@@ -23,6 +23,7 @@ from meshfuse.kernel.loops import (
     Place,
     Read,
     Set,
+    Shuffle,
     Statement,
     Transpose,
     Value,
@@ -180,7 +181,11 @@ class _Printer:
                 yield f"const {declared} = {self.lane(source, str(first)) if source else 0};"
             case Pick(result, source, first):
                 lane = f"{first} + l" if first else "l"
-                yield f"{declared}; LANES({result.lanes}) {result.name}.set(l, {self.lane(source, lane) if source else 'l'});"
+                picked = self.lane(source, lane) if source else "l"
+                yield f"{declared}; LANES({result.lanes}) {result.name}.set(l, {picked});"
+            case Shuffle(result, sources, chosen):
+                lanes = (self.lane(sources[at // result.lanes], str(at % result.lanes)) for at in chosen)
+                yield f"{declared}; " + " ".join(f"{result.name}.set({n}, {lane});" for n, lane in enumerate(lanes))
             case Native(result, template, operands):
                 yield (f"const {declared} = " if result else "") + template.format(*map(self.whole, operands)) + ";"
             case Read(result, place):

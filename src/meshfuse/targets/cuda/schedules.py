@@ -1,4 +1,7 @@
-"""How a kernel's work is laid over CUDA threads. `planning.py` chooses a schedule, and `kernels.py` gives it meaning."""
+"""How a kernel's work is laid over CUDA threads.
+
+`planning.py` chooses a schedule, and `maps.py` and `reductions.py` give it meaning.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -46,6 +49,18 @@ class Tiles:
         return f"a map, each thread transposing {self.lanes} x {self.lanes} elements"
 
 
+@dataclass(frozen=True)
+class SharedTiles:
+    """A block transposes a square through shared memory, element by element, where vectors would be misaligned."""
+
+    across: tuple[Axis, ...]
+    side: int
+    lines: int  # that the block moves at once
+
+    def __str__(self) -> str:
+        return f"a map, each block transposing {self.side} x {self.side} elements in shared memory"
+
+
 class Home(Enum):
     """Where a row waits between passes."""
 
@@ -69,10 +84,13 @@ class Rows:
     carriers: Size | None = None  # blocks that share all the rows, and carry the column reductions along
     unroll: int = 1  # vectors in flight for each thread, where a row is walked in a loop
     blocks_per_sm: int = 1  # the compiler keeps to few enough registers for this many
+    staged_lanes: int = 0  # rows start misaligned, so a block moves all of its own through shared memory in vectors
+    ahead: int = 0
 
     def __str__(self) -> str:
         words = [f"rows {self.home.value}, {self.team} threads to a row, {self.lanes} elements to a vector"]
         words += ["ends peeled"] if self.peels else []
+        words += ["staged in shared memory"] if self.staged_lanes else []
         words += [f"over a cluster of {self.cluster}"] if self.cluster != 1 else []
         words += [f"cut into {self.pieces} pieces"] if self.pieces else []
         words += [f"column sums carried by {self.carriers} blocks"] if self.carriers else []
@@ -89,13 +107,26 @@ class Columns:
     down: Size  # a power of two
     pieces: Size | None = None
     blocks_per_sm: int = 1
+    in_registers: bool = False  # a thread has `unroll` positions in all, and holds them between passes
 
     def __str__(self) -> str:
         cut = f", cut into {self.pieces} pieces" if self.pieces else ""
-        return f"columns, {self.across} x {self.down} threads to a block, {self.lanes} elements to a vector{cut}"
+        columns = "columns in registers" if self.in_registers else "columns"
+        return f"{columns}, {self.across} x {self.down} threads to a block, {self.lanes} elements to a vector{cut}"
 
 
-Schedule = Map | Tiles | Rows | Columns
+Schedule = Map | Tiles | SharedTiles | Rows | Columns
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What a launch needs to know."""
+
+    blocks: Size
+    x: Size
+    y: Size = 1
+    cluster: Size = 1
+    blocks_per_sm: int = 1
 
 
 def leading_access(kernel: Kernel) -> Access | None:

@@ -9,25 +9,33 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.combiners import Simple
 from meshfuse.graph.primitives import Primitive
-from meshfuse.graph.symbolic import Size, ceil_div, larger
+from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
 from meshfuse.kernel.accumulate import State, choose, identity_of
-from meshfuse.kernel.loops import Array, Code, Value
-from meshfuse.kernel.narrow import through_float32
+from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.loops import Array, Code, Value, index_add, index_mul
+from meshfuse.kernel.narrow import overflowing, through_float32
 from meshfuse.kernel.points import Point
 from meshfuse.kernel.scalars import Buffer, Reduction
 from meshfuse.targets.cuda.printer import C_TYPES
-from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP
+from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP, Gpu
 
 States = dict[Reduction, State]
 
+_MOST_WARPS = LARGEST_TEAM // WARP  # in a block
+_SATURATING = {
+    torch.float8_e4m3fn: Primitive("saturating_e4m3", None, "saturating_float8_e4m3fn({0})"),
+    torch.float8_e5m2: Primitive("saturating_e5m2", None, "saturating_float8_e5m2({0})"),
+}
+
 
 class CudaCode(Code):
-    def __init__(self, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
-        super().__init__(index_dtype, misaligned)
+    def __init__(self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer], gpu: Gpu) -> None:
+        super().__init__(kernel, index_dtype, misaligned)
+        self.gpu = gpu
         self.shared_bytes: Size = 0
         self.peak_shared_bytes: Size = 0
         self.x, self.y, self.block = (
-            self.native(name, (), index_dtype) for name in ("threadIdx.x", "threadIdx.y", "blockIdx.x")
+            self.native(name, (), index_dtype) for name in ("threadIdx.x", "threadIdx.y", "block")
         )
 
     def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
@@ -40,10 +48,18 @@ class CudaCode(Code):
             return None
         if primitive is P.cast and source in (torch.float32, torch.float64) and dtype == torch.uint8:
             return operands[0].to(torch.int64).to(dtype)  # as eager does, so that a negative number wraps
+        if primitive is P.cast and source == torch.float32 and dtype in _SATURATING and self.gpu.architecture >= 89:
+            return overflowing(self.compute(_SATURATING[dtype], operands, torch.uint8), operands[0], dtype)
         return through_float32(self, primitive, operands, dtype)
 
     def size(self, size: Size) -> Value:
         return Point(self).index(size)
+
+    def split_block(self, inner: Size) -> tuple[Value, Value]:
+        """blockIdx.x as (outer, inner)."""
+        block = Axis("block", 2**31)
+        point = Point(self, counters={block: self.block})
+        return point.index(block // inner), point.index(block % inner)
 
     def shared(self, dtype: torch.dtype, lanes: int, length: Size) -> Array:
         array = self.array(dtype, lanes, length, self.size(self.shared_bytes))
@@ -60,6 +76,12 @@ class CudaCode(Code):
 
     def barrier(self) -> None:
         self.effect("__syncthreads()")
+
+
+def stepped(start: Value, count: Value | int, step: Value | int) -> Value:
+    """start + count * step"""
+    code = start.code
+    return start.map(index_add, (count if isinstance(count, Value) else code.constant(count)).map(index_mul, step))
 
 
 def _share(
@@ -94,9 +116,7 @@ def _at_most(size: Size, limit: int) -> int:
     return 1 << (size - 1).bit_length() if isinstance(size, int) else limit
 
 
-def across_team(
-    code: CudaCode, states: States, team: Size, rows_per_block: Size, parity: Value | None = None
-) -> States:
+def across_team(code: CudaCode, states: States, team: Size, parity: Value | None = None) -> States:
     """Merge along threadIdx.x. Inside a loop, `parity` alternates between two places so that one barrier is enough."""
     threads = code.size(team)
     states = {reduction: _across_lanes(code, reduction, state, threads) for reduction, state in states.items()}
@@ -105,15 +125,16 @@ def across_team(
     results = {reduction: [code.array(part.dtype, 1) for part in state] for reduction, state in states.items()}
     _set_all(code, results, states)
     with code.when(threads > WARP):
-        most = _at_most(team // WARP, LARGEST_TEAM // WARP)
-        first = (code.y if parity is None else code.y * 2 + parity) * most
-        arrays = _share(code, states, rows_per_block * most * 2, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0))
+        most = _at_most(team // WARP, _MOST_WARPS)
+        first = code.y * code.size(team // WARP) + (0 if parity is None else parity * _MOST_WARPS)
+        arrays = _share(code, states, 2 * _MOST_WARPS, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0))
         code.barrier()
         warp = code.x & (most - 1)
+        is_present = None if team == most * WARP else warp < code.size(team // WARP)
+        slot = first + (warp if is_present is None else warp.where(is_present, 0))
         for reduction in states:
             identity = identity_of(code, reduction.combiner, reduction.dtypes)
-            is_present = None if team == most * WARP else warp < code.size(team // WARP)
-            theirs = choose(is_present, tuple(code.get(array, first + warp) for array in arrays[reduction]), identity)
+            theirs = choose(is_present, tuple(code.get(array, slot) for array in arrays[reduction]), identity)
             _set_all(code, results, {reduction: _across_lanes(code, reduction, theirs, code.constant(most), most)})
     return {reduction: tuple(map(code.get, arrays)) for reduction, arrays in results.items()}
 

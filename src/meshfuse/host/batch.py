@@ -1,0 +1,130 @@
+"""Makes one launch of many small, independent launches that differ only in length, as an optimizer's do."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from meshfuse.graph.symbolic import Axis, Symbol
+from meshfuse.host.ir import Allocate, Call, HostProgram, Launch, NamedKernel, Statement, Take, in_every_block, walk
+from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.scalars import Rewriter
+
+_SMALL = 1 << 22  # elements that take about as long to process as a launch takes to start
+_SMALLEST_BATCH = 3
+_LENGTH = Symbol("length", minimum=1, hint=1 << 16)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What the members of a batch have in common."""
+
+    kernel: Kernel
+    device: object
+
+
+def batch_launches(program: HostProgram) -> HostProgram:
+    batcher = _Batcher(program)
+    statements: list[Statement] = []
+    for is_run, group in itertools.groupby(program.statements, lambda s: isinstance(s, Allocate | Launch)):
+        run = list(group)
+        statements += batcher.batched(run) if is_run else run
+    if len(batcher.kernels) == len(program.kernels):
+        return program
+    batched = replace(program, kernels=tuple(batcher.kernels), statements=tuple(statements))
+    return _renumbered(batched, [batcher.fate.get(id(launch), launch) for launch in _launches(program)])
+
+
+def _launches(program: HostProgram) -> list[Launch]:
+    return [statement for statement in walk(program.statements) if isinstance(statement, Launch)]
+
+
+def _renumbered(program: HostProgram, fates: Sequence[Launch]) -> HostProgram:
+    """Drops the kernels that only batches launch now. `fates` has what became of each former launch."""
+    places = {id(launch): place for place, launch in enumerate(_launches(program))}
+    used = {old: new for new, old in enumerate(dict.fromkeys(launch.kernel for launch in _launches(program)))}
+
+    def renumber(statement: Statement) -> Statement:
+        if not isinstance(statement, Launch):
+            return statement
+        cuts = {places[id(fates[other])]: reason for other, reason in statement.cuts}
+        return replace(statement, kernel=used[statement.kernel], cuts=tuple(cuts.items()))
+
+    renumbered = in_every_block(
+        lambda block: replace(block, statements=tuple(map(renumber, block.statements))), program
+    )
+    return replace(renumbered, kernels=tuple(program.kernels[old] for old in used))
+
+
+def _of_any_length(named: NamedKernel) -> tuple[_Shape, tuple[int, ...]] | None:
+    """A small kernel with its length as an argument, and the value of that argument."""
+    kernel, elements = named.kernel, extent_of(named.kernel.axes)
+    if kernel.symbols or not isinstance(elements, int) or elements > _SMALL:
+        return None
+    if len(kernel.axes) != 1:
+        return _Shape(kernel, named.device), ()
+    (axis,) = kernel.axes
+    return _Shape(kernel.rewritten(Rewriter({axis: Axis(axis.name, _LENGTH)})), named.device), (elements,)
+
+
+class _Batcher:
+    def __init__(self, program: HostProgram) -> None:
+        self.kernels = list(program.kernels)
+        self.general = dict(enumerate(map(_of_any_length, program.kernels)))
+        self.fate: dict[int, Launch] = {}  # the batch that each launch went into, by its id
+        self.call_results = {s.name for s in program.statements if isinstance(s, Call | Take)}
+
+    def batched(self, run: list[Statement]) -> Sequence[Statement]:
+        launches = [statement for statement in run if isinstance(statement, Launch)]
+        shapes = [general[0] if (general := self.general[launch.kernel]) else None for launch in launches]
+        counts = Counter(shapes)
+        shapes = [shape if counts[shape] >= _SMALLEST_BATCH else None for shape in shapes]
+        # A launch that belongs to no batch keeps its place. Batches come at the end of their level.
+        levels: dict[int, dict[_Shape | None, list[Launch]]] = defaultdict(lambda: {None: []})
+        for launch, shape, level in zip(launches, shapes, self._levels(launches, shapes)):
+            levels[level].setdefault(shape, []).append(launch)
+        groups = [(shape, group) for level in sorted(levels) for shape, group in levels[level].items()]
+        if not any(shape and len(group) >= _SMALLEST_BATCH for shape, group in groups):
+            return run
+        allocations = {statement.name: statement for statement in run if isinstance(statement, Allocate)}
+        statements: list[Statement] = []
+        for shape, group in groups:
+            for launch in [self._batch(shape, group)] if shape and len(group) >= _SMALLEST_BATCH else group:
+                statements += [allocations.pop(name) for name in launch.reads if name in allocations]
+                statements.append(launch)
+        return [*statements, *allocations.values()]
+
+    def _levels(self, launches: Sequence[Launch], shapes: Sequence[_Shape | None]) -> Iterator[int]:
+        """For each launch, how many batches have to run one after another before it can."""
+        after_write: dict[str | None, int] = defaultdict(int)
+        after_use: dict[str | None, int] = defaultdict(int)
+        for launch, shape in zip(launches, shapes):
+            kernel = self.kernels[launch.kernel].kernel
+            stored = {store.buffer for store in kernel.stores}
+            writes = [argument.name for argument, buffer in zip(launch.arguments, kernel.buffers) if buffer in stored]
+            level = max([*(after_write[name] for name in launch.reads), *(after_use[name] for name in writes)])
+            # A call's result may be a view of any tensor that is overwritten. None stands for all of those.
+            reads_a_view = not self.call_results.isdisjoint(launch.reads)
+            level = max(level, after_write[None] * reads_a_view, after_use[None] * launch.overwrites)
+            yield level
+            ready = level + (shape is not None)
+            for name in [*launch.reads, *[None] * reads_a_view]:
+                after_use[name] = max(after_use[name], ready)
+            for name in [*writes, *[None] * launch.overwrites]:
+                after_write[name] = max(after_write[name], ready)
+
+    def _batch(self, shape: _Shape, members: Sequence[Launch]) -> Launch:
+        sizes = tuple(general[1] for member in members if (general := self.general[member.kernel]))
+        named = replace(self.kernels[members[0].kernel], kernel=shape.kernel, members=sizes)
+        if named not in self.kernels:
+            self.kernels.append(named)
+        batch = Launch(
+            self.kernels.index(named),
+            (),
+            tuple(argument for member in members for argument in member.arguments),
+            tuple(dict.fromkeys(origin for member in members for origin in member.origins)),
+            tuple(cut for member in members for cut in member.cuts),
+            any(member.overwrites for member in members),
+        )
+        self.fate.update({id(member): batch for member in members})
+        return batch

@@ -1,0 +1,94 @@
+"""Launches one kernel for many lists of arguments at once."""
+
+import functools
+import operator
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from meshfuse.kernel.ir import Kernel
+from meshfuse.targets.launch import Launcher, Launchers, field_codes, scratch_offsets
+from meshfuse.targets.target import Plan, Target, Variant
+
+_ARGUMENT_BYTES = 4096  # the most that every CUDA driver passes to a kernel
+
+
+class BatchLaunchers(Launchers):
+    """Its one launcher takes the addresses of every member's buffers, one member after another."""
+
+    def __init__(self, name: str, kernel: Kernel, target: Target, members: Sequence[tuple[int, ...]]) -> None:
+        super().__init__(name, kernel, target)
+        self.members = members
+
+    @functools.cached_property
+    def groups(self) -> list[tuple[Variant, dict[int, Plan]]]:
+        """The members that can share a launch, by their numbers."""
+        planned = {sizes: self._plan(sizes, frozenset()) for sizes in set(self.members)}
+        alike: dict[tuple[Variant, tuple[int, ...]], list[tuple[int, Plan]]] = defaultdict(list)
+        for number, sizes in enumerate(self.members):
+            variant, plan = planned[sizes]
+            tuned = tuple(plan.values.values())[len(sizes) :]
+            alike[variant, tuned].append((number, plan))
+        groups = []
+        for (variant, _), plans in alike.items():
+            member_bytes = 8 * (len(variant.all_buffers) + len(variant.sizes) + 1)  # the target may add a field
+            capacity = min(_ARGUMENT_BYTES // member_bytes, len(self.members))
+            for first in range(0, len(plans), capacity):
+                groups.append((replace(variant, capacity=capacity), dict(plans[first : first + capacity])))
+        return groups
+
+    @functools.cached_property
+    def typical(self) -> Variant:
+        return self.groups[0][0]
+
+    @property
+    def schedule(self) -> str:
+        return f"{super().schedule}, for {len(self.members)} tensors at once"
+
+    def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
+        for variant, _ in self.groups:
+            self.build(variant)
+        launchers = [self._group_launcher(*group) for group in self.groups]
+        buffers, low_bits = self.kernel.buffers, self.target.alignment - 1
+        to_align = self.target.buffers_to_align(self.kernel)
+        checked = [at for at, buffer in enumerate(buffers * len(self.members)) if buffer in to_align]
+        alone = functools.cache(self._checking_alignment)
+
+        def launch(*addresses: Any) -> None:
+            if functools.reduce(operator.or_, map(addresses.__getitem__, checked), 0) & low_bits:
+                for number, member in enumerate(self.members):
+                    alone(member)(*addresses[number * len(buffers) : (number + 1) * len(buffers)])
+            else:
+                for launch_group in launchers:
+                    launch_group(addresses)
+
+        self[sizes] = launch
+        return launch
+
+    def _group_launcher(self, variant: Variant, plans: dict[int, Plan]) -> Launcher:
+        with self._reporting_bugs():
+            source, built = self.build(variant).result()
+            run = self.target.batch_launcher(built, source, list(plans.values()))
+        *offsets, scratch_bytes = scratch_offsets(variant, list(plans.values()))
+        sizes = tuple(size for plan in plans.values() for size in plan.values.values())
+        # The fields are picked out of all the addresses, then these scratch addresses, then these sizes.
+        widths = len(variant.buffers), len(variant.scratch), len(variant.sizes)
+        starts = 0, widths[0] * len(self.members), widths[0] * len(self.members) + len(offsets)
+        picked = [
+            start + row * width + column
+            for place, number in enumerate(plans)
+            for start, row, width in zip(starts, (number, place, place), widths)
+            for column in range(width)
+        ]
+        pack = struct.Struct((field_codes(variant) + "q" * widths[2]) * len(plans)).pack
+        allocate = self.target.allocate
+
+        def launch(addresses: tuple[Any, ...]) -> None:
+            if offsets:
+                scratch = allocate(scratch_bytes)
+                addresses += tuple(scratch.data_ptr() + offset for offset in offsets)
+            run(pack(*map((addresses + sizes).__getitem__, picked)))
+
+        return launch

@@ -1,0 +1,82 @@
+"""The loops of the CUDA schedules that reduce nothing."""
+
+from collections.abc import Sequence
+
+from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
+from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position
+from meshfuse.kernel.loops import Value
+from meshfuse.kernel.passes import Pass
+from meshfuse.kernel.points import Point, lane_axis, positions_at
+from meshfuse.kernel.tiles import crosswise_accesses, emit_tile
+from meshfuse.targets.cuda.schedules import Geometry, Map, SharedTiles, Tiles
+from meshfuse.targets.cuda.staging import Stage
+from meshfuse.targets.cuda.threads import CudaCode, stepped
+
+
+def flat(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:
+    lanes, elements = schedule.lanes, extent_of(kernel.axes)
+    vectors, per_block = elements // lanes, schedule.threads * schedule.unroll
+    first, vector = stepped(code.x, code.block, per_block), Axis("vector", vectors)
+    if vectors != 0:
+        positions = positions_at(vector * lanes + lane_axis(lanes), kernel.axes)
+        numbers = [stepped(first, number, schedule.threads) for number in range(schedule.unroll)]
+        guards = [None if vectors % per_block == 0 else number < code.size(vectors) for number in numbers]
+        with code.when(guards[0]):
+            guarded = zip(numbers, [None, *guards[1:]])
+            Pass(stores=kernel.stores).visit([Point(code).at(positions, {vector: n}, lanes, g) for n, g in guarded])
+    if elements % lanes != 0:
+        element, number = Axis("element", elements), stepped(first, code.size(vectors), lanes)
+        with code.when(first < code.size(elements % lanes)):
+            Point(code, positions_at(element, kernel.axes), {element: number}).store(kernel.stores)
+    return Geometry(larger(ceil_div(vectors, per_block), 1), schedule.threads)
+
+
+def _tile_of_block(code: CudaCode, kernel: Kernel, across: Sequence[Axis], sides: Sequence[int]) -> tuple[Point, Size]:
+    """A point that binds the other axes, and the tile's number along and across. Then the number of blocks."""
+    others = [axis for axis in kernel.axes[:-1] if axis not in across]
+    tiles = _tile_axes(kernel, across, sides)
+    block = Axis("block", extent_of([*others, *tiles]))
+    return Point(code, positions_at(block, [*others, *reversed(tiles)]), {block: code.block}), block.extent
+
+
+def _tile_axes(kernel: Kernel, across: Sequence[Axis], sides: Sequence[int]) -> list[Axis]:
+    extents = kernel.axes[-1].extent, extent_of(across)
+    return [Axis(f"tile{n}", ceil_div(extent, side)) for n, (extent, side) in enumerate(zip(extents, sides))]
+
+
+def tiles(code: CudaCode, kernel: Kernel, schedule: Tiles) -> Geometry:
+    sides = [threads * schedule.lanes for threads in schedule.block]
+    outer, blocks = _tile_of_block(code, kernel, schedule.across, sides)
+    numbers = [outer.index(outer.positions[axis]) for axis in _tile_axes(kernel, schedule.across, sides)]
+    x, y = map(stepped, (code.x, code.y), numbers, schedule.block)
+    along, across = (ceil_div(extent_of(axes), schedule.lanes) for axes in (kernel.axes[-1:], schedule.across))
+    with code.when((x < code.size(along)) & (y < code.size(across))):
+        emit_tile(kernel, outer, schedule.across, schedule.lanes, (y, x), unrolled=True)
+    return Geometry(blocks, *schedule.block)
+
+
+def shared_tiles(code: CudaCode, kernel: Kernel, schedule: SharedTiles) -> Geometry:
+    side, along = schedule.side, kernel.axes[-1:]
+    outer, blocks = _tile_of_block(code, kernel, schedule.across, (side, side))
+    tile_along, tile_across = _tile_axes(kernel, schedule.across, (side, side))
+    pitch = side + 2  # so that a column of the tile falls in different banks
+    within = (flat_position(along) - tile_along * side) * pitch + flat_position(schedule.across) - tile_across * side
+    stage = Stage(code, kernel, crosswise_accesses(kernel, schedule.across), within, side * pitch)
+
+    def enter(point: Point, axes: Sequence[Axis], tile: Axis, step: Value) -> Point:
+        position = Axis(f"in_{tile.name}", extent_of(axes))
+        number = stepped(step, outer.index(outer.positions[tile]), side)
+        inside = None if position.extent % side == 0 else number < code.size(position.extent)
+        return point.at(positions_at(position, axes), {position: number}, 1, inside)
+
+    def visit(stores: Sequence[Store], fast: tuple[Sequence[Axis], Axis], slow: tuple[Sequence[Axis], Axis]) -> None:
+        lines = [enter(outer, *slow, code.y + first) for first in range(0, side, schedule.lines)]
+        Pass(stores=stores).visit([enter(line, *fast, code.x) for line in lines])
+
+    visit(stage.copies_in, (schedule.across, tile_across), (along, tile_along))
+    code.barrier()
+    visit(stage.kernel.stores, (along, tile_along), (schedule.across, tile_across))
+    if stage.copies_out:
+        code.barrier()
+        visit(stage.copies_out, (schedule.across, tile_across), (along, tile_along))
+    return Geometry(blocks, side, schedule.lines)
