@@ -43,6 +43,7 @@ def test_any_kernel_can_follow(world, programs, follower):
     actual = meshfuse.jit(lambda x: follower(total(x)))(mine(world, tensors))
     torch.testing.assert_close(actual.cpu(), follower(reduced(tensors)))
     assert outline(programs[0]) == ["share", "kernel"]
+    assert programs[0].report().kernels[0].name.startswith("fused_all_reduce_")
 
 
 @on_both_devices(most=3, seconds=90)

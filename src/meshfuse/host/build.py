@@ -72,6 +72,10 @@ class _HostBuilder:
         self.launch_numbers: dict[Step, int] = {}
         self.users = fusion.graph.users()
         self.returned = set(fusion.graph.results)
+        # A copy to or from a call has that call's origin, but the kernel does none of its work.
+        self.called = {
+            node.origin for node in fusion.graph.nodes if isinstance(node.op, graph.Call) and node.op.is_listed
+        }
 
     def build(self) -> HostProgram:
         inputs = self.fusion.graph.inputs
@@ -157,9 +161,10 @@ class _HostBuilder:
                 else Pointer(name, start, buffer.dtype)
             )
         origins = tuple(dict.fromkeys(origin for node in step.nodes for origin in self.fusion.origins[node]))
+        generated = tuple(origin for origin in origins if origin not in self.called)
         key = canonical.kernel, device
         if key not in self.kernels:
-            self.kernels[key] = len(self.kernels), NamedKernel(_kernel_name(origins), canonical.kernel, device)
+            self.kernels[key] = len(self.kernels), NamedKernel(_kernel_name(generated), canonical.kernel, device)
         cuts = {
             self.launch_numbers[other.current]: why
             for other, why in step.cuts.items()
@@ -168,7 +173,9 @@ class _HostBuilder:
         self.launch_numbers[step] = len(self.launch_numbers)
         number, sizes = self.kernels[key][0], tuple(canonical.sizes)
         overwrites = any(isinstance(node.op, graph.Write) for node in step.nodes)
-        self.statements.append(Launch(number, sizes, tuple(arguments), origins, tuple(cuts.items()), overwrites))
+        self.statements.append(
+            Launch(number, sizes, tuple(arguments), generated or origins, tuple(cuts.items()), overwrites)
+        )
 
     def _communicate(self, node: Node, collective: Collective) -> None:
         results = self.users[node]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.collectives import Stream, StreamLoop, collective_of, on_group
+from meshfuse.graph.collectives import Stream, StreamLoop, collective_of, is_dense, on_group
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import (
@@ -26,6 +26,13 @@ from meshfuse.sharding.streams.schedule import Loop, split_of_free
 from meshfuse.sharding.streams.spread import Operations
 
 
+def _does_nothing(node: Node, inputs: list[Node]) -> bool:
+    """An annotation hides its operand's layout, so a collective may have asked for a copy that it does not need."""
+    if isinstance(node.op, Store) and not node.op.distinct:
+        return is_dense(node) and is_dense(inputs[0])
+    return isinstance(node.op, Stream)
+
+
 class Wholes(dict[Node, Node]):
     """Each old node's counterpart in the graph around the loops. A free node is rebuilt when it is first wanted."""
 
@@ -36,7 +43,7 @@ class Wholes(dict[Node, Node]):
     def __missing__(self, node: Node) -> Node:
         inputs = [self[operand] for operand in node.inputs]
         self.builder.origin = node.origin
-        self[node] = inputs[0] if isinstance(node.op, Stream) else self.builder.add(node.op, inputs, node.type)
+        self[node] = inputs[0] if _does_nothing(node, inputs) else self.builder.add(node.op, inputs, node.type)
         return self[node]
 
     def keep(self, operation: Operation) -> None:
@@ -99,7 +106,7 @@ class _Body:
             self.wholes[node] = whole.node
 
     def _rebuild(self, operation: Operation, operands: list[Node], split: Split) -> list[Node]:
-        if isinstance(operation.op, Stream):
+        if _does_nothing(operation.node, operands):
             return operands
         if collective := collective_of(operation.node):
             return [on_group(collective, Tensor(self.builder, operands[0])).node]

@@ -1,0 +1,67 @@
+"""`meshfuse bench parallel`: tensor-parallel steps on CPU ranks against DTensor + Inductor, and what `stream` gains."""
+
+import argparse
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshfuse.bench.measure import Call, median_seconds, relative_error, wall_seconds
+from meshfuse.bench.options import positive_integer
+from meshfuse.bench.parallel_steps import WORKLOADS, Workload
+from meshfuse.bench.ranks import default_group, join, over_ranks, run_on_ranks, show
+from meshfuse.collectives import BACKEND
+from meshfuse.collectives.launch import Job
+
+_ROW = "  {:<26} {:>10} {:>9} {:>8}"
+_CALLS_IN_A_SAMPLE = 3  # back to back, so that each way of running has the caches to itself
+_MOST_ERROR = 1e-4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
+    add("--samples", type=positive_integer, default=30, help="turns for each way of running (default: 30)")
+    add("--ranks", type=int, choices=(2, 4), default=2, help="ranks to start, unless a launcher did (default: 2)")
+
+
+def run(options: argparse.Namespace) -> int:
+    """The exit status: 1 if any result differs from one device's."""
+    return run_on_ranks(_run_rank, options, add_arguments)
+
+
+def _run_rank(job: Job, options: argparse.Namespace) -> bool:
+    with default_group("gloo", job, join(job)):
+        return _print_tables(options)
+
+
+def _print_tables(options: argparse.Namespace) -> bool:
+    groups = {"Gloo": dist.new_group(backend="gloo"), "SHM": dist.new_group(backend=BACKEND)}
+    meshes = {name: DeviceMesh.from_group(group, "cpu", mesh_dim_names=(name,)) for name, group in groups.items()}
+    show(f"{dist.get_world_size()} CPU ranks of one thread each, float32, torch {torch.__version__}")
+    errors = []
+    for name in options.only:
+        torch.manual_seed(0)
+        show(f"\n{name}\n" + _ROW.format("", "time (ms)", "speed-up", "error"))
+        errors += _print_rows(WORKLOADS[name](meshes), options.samples)
+    return max(errors) < _MOST_ERROR
+
+
+def _print_rows(workload: Workload, samples: int) -> list[float]:
+    """Returns each row's error. A time is the slowest rank's median."""
+    expected = workload.reference()
+    results = (step() for step in workload.steps.values())
+    wholes = (result.full_tensor() if isinstance(result, DTensor) else result for result in results)
+    errors = [over_ranks(relative_error([whole], [expected]), dist.ReduceOp.MAX) for whole in wholes]
+
+    medians = median_seconds(workload.steps, _seconds_per_step, torch.device("cpu"), samples)
+    times = [over_ranks(median, dist.ReduceOp.MAX) for median in medians.values()]
+    for name, seconds, error in zip(workload.steps, times, errors):
+        show(_ROW.format(name, f"{seconds * 1e3:.2f}", f"{times[0] / seconds:.2f}x", f"{error:.0e}"))
+    return errors
+
+
+def _seconds_per_step(step: Call, device: torch.device) -> float:
+    step()  # which also brings the ranks level
+    return wall_seconds(lambda: [step() for _ in range(_CALLS_IN_A_SAMPLE)], device) / _CALLS_IN_A_SAMPLE
