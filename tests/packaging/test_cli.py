@@ -66,3 +66,12 @@ def test_doctor_names_a_failure_and_goes_on(capsys, monkeypatch):
 def test_the_manual_lists_every_command():
     page = (Path(__file__).parents[2] / "docs" / "getting-started.md").read_text()
     assert [words for words in COMMANDS if f"`meshfuse {words}" not in page] == []
+
+
+def test_nvfuser_passes_the_script_its_own_arguments(tmp_path):
+    script = tmp_path / "a script.py"
+    script.write_text("import sys, nvfuser\nprint(nvfuser.FusionDefinition.__module__, sys.argv[1:])\nsys.exit(3)\n")
+    command = [sys.executable, "-m", "meshfuse", "nvfuser", script, "--version", "demo"]
+    environment = os.environ | {"PYTHONPATH": str(Path(cache.__file__).parents[1])}
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (process.returncode, process.stdout) == (3, "meshfuse.nvfuser.definition ['--version', 'demo']\n")

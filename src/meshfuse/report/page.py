@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from meshfuse.report.report import Report
 
 _CONTEXT_LINES = 1
+_ROWS_IN_SIGHT = 10
 _PAGE = """\
 <!DOCTYPE html>
 <html lang="en">
@@ -54,8 +55,9 @@ class _Pass:
         self.title, self.report = title, report
         self.mesh = drawing.Mesh.of(report.collectives)
         self.first_with_text = {kernel.text: kernel for kernel in reversed(report.kernels)}
-        # The page opens on the kernel that holds most of the program. Number 0 is the host program.
-        fullest = max(report.kernels, key=lambda kernel: len(kernel.origins), default=None)
+        # The page opens on the kernel in sight that holds the most ops. Number 0 is the host program.
+        in_sight = [kernel for kernel in report.kernels if kernel.number <= _ROWS_IN_SIGHT]
+        fullest = max(in_sight, key=lambda kernel: len(kernel.origins), default=None)
         self.selected = (fullest.number if fullest else 0) if is_first else None
 
     def html(self) -> str:
@@ -72,7 +74,7 @@ class _Pass:
         return f'<div class="totals">{"".join(tiles)}{bars}</div>'
 
     def _row(self, number: int, styles: str, contents: Iterable[str]) -> str:
-        state = " checked" if number == self.selected else ""
+        state = " checked autofocus" if number == self.selected else ""
         button = f'<input type="radio" name="step" id="{self.title}-{number}"{state}>'
         return f'<div class="row {styles}">{button}{"".join(contents)}</div>'
 
