@@ -38,7 +38,7 @@ def check_program(program, target):
 
 
 def check_program_on_mesh(program, mesh, seed):
-    """Each argument is cut along a random dim, or replicated. Only values are compared: a DTensor has its own layout."""
+    """Each argument is cut along a random dim, or replicated. Only values are compared, since DTensors are dense."""
     extents, choose = program.calls[0], random.Random(seed).choice
     if not _is_exact_in_eager(program, extents):
         return 0

@@ -35,7 +35,7 @@ def test_random_programs_match_eager(target):
     _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))
 
 
-@on_ranks(least=3, most=3, seconds=120 + 5 * PROGRAMS_ON_A_MESH)
+@on_ranks(least=3, most=3, backends=["meshfuse"], seconds=120 + 5 * PROGRAMS_ON_A_MESH)
 def test_random_programs_match_eager_on_a_mesh(world):
     mesh, shared = world.mesh(), [draw_programs(0, PROGRAMS_ON_A_MESH, STEPS_ON_A_MESH) if world.rank == 0 else None]
     dist.broadcast_object_list(shared)

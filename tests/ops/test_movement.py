@@ -67,3 +67,12 @@ def test_a_scatter_into_an_expanded_tensor_is_dense(target, scatter):
         return scattered, scattered[1:].T, (scattered @ scattered).sum(1)
 
     check(target, function, sample(4).requires_grad_(), sample(4, seed=1).requires_grad_())
+
+
+@on_devices
+def test_padding_a_channels_last_batch_gives_eagers_layout(target):
+    modes = [f"mode='{mode}'" for mode in ("constant", "reflect", "replicate")]
+    table = [
+        f"F.pad({operands}, {mode})" for operands in ("images, (0, 3, 2, 0)", "volumes, (1,) * 6") for mode in modes
+    ]
+    check_table(target, table, images=sample(3, 6, 7, 5).movedim(-1, 1), volumes=sample(2, 3, 4, 5, 6).movedim(-1, 1))

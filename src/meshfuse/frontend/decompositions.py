@@ -36,6 +36,10 @@ _ALSO_DECOMPOSED = (
     *(aten.permute_copy, aten.view_copy, aten.narrow_copy, aten.unbind_copy),
 )
 _EVENLY_SPACED = (aten.linspace, aten.logspace)
+_PADS_FROM_THE_EDGE = (
+    *(aten.reflection_pad2d.default, aten.reflection_pad3d.default),
+    *(aten.replication_pad2d.default, aten.replication_pad3d.default),
+)
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
@@ -105,6 +109,17 @@ def _for_floats_only(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return decomposition
 
 
+def _in_eagers_format(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Only the CPU keeps a batch channels-last when it pads. What the stock decomposition does varies by release."""
+
+    def decomposition(x: Tensor, padding: list[int]) -> Tensor:
+        keeps_format = x.device.type == "cpu" and x.dim() == 2 + len(padding) // 2
+        memory_format = suggest_memory_format(x) if keeps_format else torch.contiguous_format
+        return stock(x, padding).contiguous(memory_format=memory_format)
+
+    return decomposition
+
+
 def _stays_whole(op: Any) -> bool:
     return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
 
@@ -114,6 +129,7 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     stock = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
     table = {op: rule for op, rule in stock.items() if not _stays_whole(op)}
     table |= {op: _for_floats_only(rule) for op, rule in table.items() if op.overloadpacket in _EVENLY_SPACED}
+    table |= {op: _in_eagers_format(table[op]) for op in _PADS_FROM_THE_EDGE}
     table |= {op: _into_a_dense_base(op) for op in _SCATTERS}
     return table | {
         aten._log_softmax.default: log_softmax,

@@ -53,12 +53,12 @@ def _users_line(stack_trace: str) -> Origin:
 def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
     calls, previous = 0, None
     for node in nodes:
-        op = node.meta.get("original_aten") or node.target
+        op = str(node.meta.get("original_aten") or node.target)
         line = _users_line(node.stack_trace or "")
         source = (op, node.meta.get("seq_nr"), line)
-        is_next_part = op is not node.target and source == previous
+        is_next_part = op != str(node.target) and source == previous
         calls, previous = calls + (not is_next_part), source
-        yield replace(line, op=str(op), call=calls)
+        yield replace(line, op=op, call=calls)
 
 
 class _Converter:
