@@ -47,6 +47,13 @@ class Binding:
             return None
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else _CPU
 
+    def device_type(self, packed: Sequence[Any]) -> str:
+        """A quick look, which leaves the checks to `device_of`."""
+        for given in packed:
+            if not getattr(given, "is_cpu", True):
+                return given.device.type
+        return "cpu"
+
     def device_of(self, packed: Sequence[Any], chosen: torch.device | None) -> torch.device:
         tensors = {x: given for x, given in zip(self.parameters, packed) if x.is_tensor() and torch.is_tensor(given)}
         device = chosen or next((given.device for given in tensors.values() if not given.is_cpu), _CPU)

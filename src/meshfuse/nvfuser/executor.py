@@ -1,5 +1,6 @@
 """Running a definition: `jit` over the interpreter, and the little that must happen around each call."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class _Program:
     interpreter: Interpreter
     run: Callable[..., tuple[Any, ...]]
     meshes: dict[Any, Any]
+    wrappers: list[tuple[int, shards.Wrapper]]  # by the position of their input
     group: Any  # the default process group that the meshes belong to
 
 
@@ -39,7 +41,7 @@ class FusionExecutorCache:
         self._binding = Binding(fusion)
         self._programs: dict[str | None, _Program] = {}  # by the device type of their meshes
         self._result_layouts = [self.layouts.get(fusion.returned_as(output)) for output in fusion.returned()]
-        self._shardings: list[shards.Sharding] = []
+        self._result_specs: list[tuple[Any, Any]] = []  # the meshes and placements of the last results
         self._last_compiled: tuple[list[Example], torch.device | None] | None = None
         fusion.is_closed = True
 
@@ -78,14 +80,12 @@ class FusionExecutorCache:
         if not self.layouts:
             return self._programs.get(None) or self._new_program(None), chosen, packed
 
-        device_type = self._binding.device_of(packed, chosen).type
+        device_type = self._binding.device_type(packed) if chosen is None else chosen.type
         program = self._programs.get(device_type)
         if program is None or program.group is not dist.group.WORLD:
             program = self._new_program(device_type)
-        for place, parameter in enumerate(self._binding.parameters):
-            if isinstance(parameter, TensorView) and (layout := self.layouts.get(parameter)):
-                self._binding.require_tensor(parameter, packed[place])
-                packed[place] = shards.to_dtensor(packed[place], layout, program.meshes[layout.mesh])
+        for place, wrap in program.wrappers:
+            packed[place] = wrap(packed[place])
         return program, chosen, packed
 
     def _new_program(self, device_type: str | None) -> _Program:
@@ -93,14 +93,19 @@ class FusionExecutorCache:
         if device_type is not None:
             meshes = shards.torch_meshes.of((layout.mesh for layout in self.layouts.values()), device_type)
             group = dist.group.WORLD
+        wrappers = [
+            (place, shards.Wrapper(layout, meshes[layout.mesh], functools.partial(self._binding.require_tensor, x)))
+            for place, x in enumerate(self._binding.parameters)
+            if isinstance(x, TensorView) and (layout := self.layouts.get(x))
+        ]
         interpreter = Interpreter(self._fusion, self._binding, self.layouts, meshes, self._observer)
-        self._programs[device_type] = _Program(interpreter, meshfuse.jit(interpreter.nvfuser_fusion), meshes, group)
+        run = meshfuse.jit(interpreter.nvfuser_fusion)
+        self._programs[device_type] = _Program(interpreter, run, meshes, wrappers, group)
         return self._programs[device_type]
 
     def _to_local(self, results: Sequence[Any]) -> list[torch.Tensor]:
-        pairs = list(zip(results, self._result_layouts))
-        self._shardings = [shards.Sharding(result.device_mesh, result.placements, layout) for result, layout in pairs]
-        return [shards.to_local(result, layout) for result, layout in pairs]
+        self._result_specs = [(result.device_mesh, result.placements) for result in results]
+        return [*map(shards.to_local, results, self._result_layouts)]
 
     def _execute_profiled(self, watcher: profiler.PythonProfiler, inputs: list[Any], device: Device) -> list[Any]:
         report = self.explain(inputs, device)
@@ -113,7 +118,7 @@ class FusionExecutorCache:
 
     def get_output_shardings(self) -> list[shards.Sharding]:
         """Those of the last execution. A definition with no mesh has none."""
-        return list(self._shardings)
+        return [shards.Sharding(*spec, layout) for spec, layout in zip(self._result_specs, self._result_layouts)]
 
     def explain(self, inputs: Iterable[Any], device: Device = None) -> Report:
         with torch.no_grad():

@@ -130,7 +130,8 @@ def as_number(value: Any) -> Number | None:
     """A Python number for any number, NumPy's included, and None for anything else."""
     if isinstance(value, bool | numpy.bool_):
         return bool(value)
-    for kind, convert in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
-        if isinstance(value, kind):
-            return convert(value)  # type: ignore[call-overload]
-    return None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return complex(value) if isinstance(value, numbers.Complex) else None

@@ -112,7 +112,7 @@ def define_scalar(value: Any = None, dtype: DataType | None = None) -> Scalar:
     """A constant if it has a value, and otherwise an input."""
     if isinstance(value, DataType):
         value, dtype = None, value
-    given = None if dtype in (None, DataType.Null) else torch_dtype(dtype)  # type: ignore[arg-type]
+    given = None if dtype in (None, DataType.Null) else torch_dtype(dtype)
     fusion = current()
     if value is None:
         scalar = Scalar(fusion, given or torch.float64)

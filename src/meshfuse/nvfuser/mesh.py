@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy
 import torch
 
 from meshfuse.nvfuser import arguments
@@ -11,12 +12,13 @@ from meshfuse.nvfuser.communicator import Communicator
 
 class DeviceMesh:
     def __init__(self, devices: torch.Tensor | Iterable[Any]) -> None:
-        ranks = torch.as_tensor(devices if isinstance(devices, torch.Tensor) else list(devices), device="cpu")
-        if ranks.numel() == 0 or ranks.dim() == 0 or ranks.is_floating_point() or ranks.min() < 0:
+        # Not a tensor, which `jit` would take for an input if the mesh were looked at while it traces.
+        ranks = numpy.array(devices.tolist() if isinstance(devices, torch.Tensor) else list(devices))
+        if ranks.size == 0 or ranks.ndim == 0 or ranks.dtype.kind != "i" or ranks.min() < 0:
             raise RuntimeError(f"a DeviceMesh takes a list or a tensor of ranks, not {ranks.tolist()}")
-        if ranks.unique().numel() < ranks.numel():
+        if numpy.unique(ranks).size < ranks.size:
             raise RuntimeError(f"`devices` contains duplicates: {ranks.tolist()}")
-        self.ranks = ranks.to(torch.int64, copy=True)
+        self.ranks = ranks
 
     def __repr__(self) -> str:
         return f"DeviceMesh({self.ranks.tolist()})"
@@ -29,7 +31,7 @@ class DeviceMesh:
 
     @property
     def size(self) -> int:
-        return self.ranks.numel()
+        return self.ranks.size
 
     @property
     def shape(self) -> list[int]:
@@ -37,7 +39,7 @@ class DeviceMesh:
 
     def coordinates(self, rank: int) -> list[int]:
         """A rank outside the mesh passes placeholders shaped like the first rank's shards, so it gets those."""
-        return next(iter((self.ranks == rank).nonzero().tolist()), [0] * self.ranks.dim())
+        return next(iter(numpy.argwhere(self.ranks == rank).tolist()), [0] * self.ranks.ndim)
 
     def shard_tensor(self, tensor: torch.Tensor, axis: int, device_id: int | None = None) -> torch.Tensor:
         """This rank's part of `tensor`, cut along `axis` over the mesh's last axis."""

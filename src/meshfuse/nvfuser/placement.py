@@ -139,7 +139,7 @@ def _inherited(output: TensorView, layouts: dict[TensorView, Layout]) -> Layout 
         else:
             source = None
         axes.append(source)
-    return mesh and Layout(output.name, mesh, axes)
+    return None if mesh is None else Layout(output.name, mesh, axes)
 
 
 def _cut_source(axis: IterDomain, layouts: dict[TensorView, Layout]) -> IterDomain | None:

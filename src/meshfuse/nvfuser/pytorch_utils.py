@@ -53,7 +53,7 @@ def get_device_properties() -> dict[str, Any]:
         "gpu_sm_count": gpu.multi_processor_count,
         "gpu_max_threads_per_block": 1024,  # on every GPU that CUDA supports
         "gpu_smem_bytes_per_block": gpu.shared_memory_per_block,
-        "gpu_regs_per_block": gpu.regs_per_multiprocessor,
+        "gpu_regs_per_block": 1 << 16,  # likewise
         "gpu_clock_rate_khz": gpu.clock_rate,
         "gpu_l2_bytes": gpu.L2_cache_size,
         "gpu_mem_clock_khz": gpu.memory_clock_rate,

@@ -1,6 +1,6 @@
 """`execute` takes and returns local shards, and `jit` takes and returns DTensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
+from meshfuse.frontend.torch_internals import dtensor_spec, local_tensor, wrap_local
 from meshfuse.nvfuser.communicator import join_job
 from meshfuse.nvfuser.enums import MESH_AXES, ParallelType
 from meshfuse.nvfuser.mesh import DeviceMesh
@@ -54,19 +55,37 @@ class TorchMeshes:
         if mesh.ranks.max() >= dist.get_world_size():
             raise RuntimeError(f"{mesh} names a rank that this job of {dist.get_world_size()} does not have")
         if (mesh, device_type) not in self._meshes:
-            self._meshes[mesh, device_type] = device_mesh.DeviceMesh(device_type, mesh.ranks)
+            self._meshes[mesh, device_type] = device_mesh.DeviceMesh(device_type, torch.from_numpy(mesh.ranks))
         return self._meshes[mesh, device_type]
 
 
 torch_meshes = TorchMeshes()
 
 
-def to_dtensor(local: torch.Tensor, layout: Layout, mesh: device_mesh.DeviceMesh) -> DTensor:
-    shape = layout.factored(layout.global_shape(local.shape))
-    if not layout.is_plain:
-        local = local.view([factor // devices for factor, devices in zip(shape, layout.devices)])
-    strides = _dense_like(local, shape)
-    return DTensor.from_local(local, mesh, layout.placements, shape=torch.Size(shape), stride=strides)
+class Wrapper:
+    """Makes DTensors of the shards that are passed for one input."""
+
+    def __init__(self, layout: Layout, mesh: device_mesh.DeviceMesh, check: Callable[[Any], None]) -> None:
+        self._layout = layout
+        self._mesh = mesh
+        self._check = check
+        self._known: dict[Any, tuple[Any, list[int] | None]] = {}  # a DTensor's spec, and the shard's factored shape
+
+    def __call__(self, local: Any) -> DTensor:
+        key = (local.shape, local.stride(), local.dtype) if isinstance(local, torch.Tensor) else None
+        spec, factored = self._known.get(key) or self._learn(key, local)
+        local = local.detach() if local.requires_grad else local
+        return wrap_local(local if factored is None else local.view(factored), spec)
+
+    def _learn(self, key: Any, local: torch.Tensor) -> tuple[Any, list[int] | None]:
+        self._check(local)
+        layout = self._layout
+        shape = layout.factored(layout.global_shape(local.shape))
+        factored = [factor // devices for factor, devices in zip(shape, layout.devices)]
+        strides = _dense_like(local.view(factored), shape)
+        spec = dtensor_spec(self._mesh, tuple(layout.placements), shape, strides, local.dtype)
+        self._known[key] = spec, None if layout.is_plain else factored
+        return self._known[key]
 
 
 def _dense_like(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
@@ -79,8 +98,9 @@ def _dense_like(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def to_local(whole: DTensor, layout: Layout | None) -> torch.Tensor:
-    local = whole.to_local()
-    if whole.device_mesh.get_coordinate() is None:  # nvFuser gives such a rank memory of a shard's shape
+    local = local_tensor(whole)
+    if not local.numel() and whole.device_mesh.get_coordinate() is None:
+        # nvFuser gives a rank outside the mesh memory of a shard's shape.
         shape = list(whole.shape)
         for placement, devices in zip(whole.placements, whole.device_mesh.shape):
             if isinstance(placement, Shard):

@@ -36,7 +36,7 @@ def batch_norm(
     wide = OPS["cast"](x, DATA_TYPES[widened(x.torch_dtype)])
     variance, mean = OPS["var_mean"](wide, others, correction=0) if training else (running_var, running_mean)
     if training and running_mean is not None:
-        count = functools.reduce(OPS["mul"], [x.size(dim) for dim in others])
+        count: Any = functools.reduce(OPS["mul"], [x.size(dim) for dim in others])
         unbiased = variance * count / (count - 1)
         for running, latest in ((running_mean, mean), (running_var, unbiased)):
             current().add_output(OPS["lerp"](running, latest, momentum), alias_input=running)

@@ -51,5 +51,5 @@ def _bound(tensor: TensorView, dim: int, bound: Any) -> Any:
     return OPS["maximum"](OPS["add"](tensor.size(dim), bound), 0)
 
 
-TensorView.__getitem__ = _subscript  # type: ignore[index]
-TensorView.__iter__ = None  # type: ignore[attr-defined]  # or Python would iterate by subscripting, without end
+setattr(TensorView, "__getitem__", _subscript)  # noqa: B010
+setattr(TensorView, "__iter__", None)  # noqa: B010 (or Python would iterate by subscripting, without end)

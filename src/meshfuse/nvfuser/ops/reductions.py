@@ -108,7 +108,7 @@ def welford(arg: Any, dims: Any) -> tuple[TensorView, ...]:
     if not x.torch_dtype.is_floating_point:
         raise RuntimeError(f"welford() is not supported for {x.dtype()}, the dtype of {x.name}; cast it to Float")
 
-    def compute(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, ...]:
+    def compute(x: Tensor, dims: list[int]) -> tuple[Tensor, ...]:
         variance, mean = torch.var_mean(x.to(widened(x.dtype)), dims, correction=0)
         count = math.prod(x.size(dim) for dim in dims)
         return mean.to(x.dtype), (variance * count).to(x.dtype), torch.full_like(mean, count, dtype=torch.int64)

@@ -162,6 +162,6 @@ def stride_order(arg: Any, stride_order: Sequence[int]) -> TensorView:
     return record(step, x.torch_dtype, x.axes)
 
 
-def laid_out(x: Tensor, outermost_first: Sequence[int]) -> Tensor:
+def laid_out(x: Tensor, outermost_first: list[int]) -> Tensor:
     dense = x.permute(outermost_first).clone(memory_format=torch.contiguous_format)
     return dense.permute([outermost_first.index(dim) for dim in range(x.dim())])
