@@ -47,6 +47,14 @@ def test_wrong_elements_are_counted(world, monkeypatch):
     assert bench._print_table(options("broadcast -b 1K -e 2K -n 1"), "meshfuse") == 2
 
 
+def test_mpi_is_a_peer_only_under_mpirun(monkeypatch):
+    monkeypatch.setattr(bench, "find_job", lambda environment: None)
+    with pytest.raises(SystemExit, match="ranks that mpirun started"):
+        bench.run(options("--backend mpi"))
+    with pytest.raises(SystemExit, match="only all_reduce"):
+        bench.run(options("broadcast --backend mpi"))
+
+
 @pytest.mark.parametrize("flags", ["-b 0", "-e 4X", "-f 1", "-n 0", "-d string", "-f 4 -i 8"])
 def test_bad_flags_are_refused(flags, capsys):
     with pytest.raises(SystemExit):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import shutil
@@ -58,6 +59,14 @@ def test_the_manuals_example_runs(name):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL)[1]
     checks = "assert meshfuse.init() == mesh and dist.get_backend() == 'meshfuse'"
     assert run_python(example + checks, launcher).count(f"[{size}.0, {size}.0]") == size
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_the_benchmark_uses_a_launchers_ranks():
+    peers = ["mpi"] if importlib.util.find_spec("mpi4py") else []
+    command = ["bench", "collectives", "-b", "1K", "-e", "1K", "-n", "1", "--backend", "meshfuse", *peers]
+    output = run_python(f"from meshfuse.cli import main; raise SystemExit(main({command}))", LAUNCHERS["mpirun"][1])
+    assert re.findall(r"on 3 cpu ranks, backend (\w+)", output) == ["meshfuse", *peers]
 
 
 def test_a_process_may_exit_with_a_collective_and_a_recv_pending():

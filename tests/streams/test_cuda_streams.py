@@ -79,3 +79,15 @@ def test_a_cuda_graph_replays_the_loop():
     compiled, (x, up, down) = meshfuse.jit(mlp, mode="reduce-overhead"), operands()
     for scale in range(1, 6):
         torch.testing.assert_close(compiled(x * scale, up, down), mlp(x * scale, up, down))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_attention_and_its_gradient_can_be_cut(dim):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(meshfuse.stream(q, dim, 2), k, v, is_causal=True)
+
+    compiled, tensors = meshfuse.jit(attend), torch.randn(3, 3, 4, 40, 64, device="cuda").unbind()
+    assert "for_chunks" in meshfuse.explain(attend, *tensors).host_program
+    torch.testing.assert_close(compiled(*tensors), attend(*tensors))
+    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+    torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves, tensors[0]) for each in (compiled, attend)))

@@ -1,7 +1,9 @@
 """`meshfuse bench collectives`: times a collective over a range of sizes, with the flags and columns of nccl-tests."""
 
 import argparse
+import importlib.util
 import itertools
+import os
 import re
 import statistics
 import time
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from meshfuse.bench.ranks import default_group, join, over_ranks, run_on_ranks, show
 from meshfuse.collectives import BACKEND
-from meshfuse.collectives.launch import Job
+from meshfuse.collectives.launch import Job, find_job
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 _NCCL_DTYPE_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
@@ -34,6 +36,14 @@ class _Trial:
 def _all_reduce(inputs: list[Tensor], rank: int) -> _Trial:
     tensor = inputs[rank].clone()
     return _Trial(lambda: dist.all_reduce(tensor), tensor, _sum(inputs))
+
+
+def _all_reduce_with_mpi(inputs: list[Tensor], rank: int) -> _Trial:
+    from mpi4py import MPI  # only this peer needs it
+
+    tensor = inputs[rank].clone()
+    array = tensor.numpy()
+    return _Trial(lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array), tensor, _sum(inputs))
 
 
 def _reduce(inputs: list[Tensor], rank: int) -> _Trial:
@@ -91,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-d", "--datatype", type=lambda name: _NCCL_DTYPE_NAMES.get(name, name), choices=_DTYPES, default="float32")
     add("--ranks", type=_at_least(1), default=2, help="ranks to start, unless a launcher did (default: 2)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--backend", nargs="+", choices=(BACKEND, "gloo", "nccl"), default=[BACKEND], help="one table for each")
+    add("--backend", nargs="+", choices=(BACKEND, "gloo", "nccl", "mpi"), default=[BACKEND], help="one table for each")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -103,7 +113,18 @@ def run(options: argparse.Namespace) -> int:
     if options.device == "cpu" and "nccl" in options.backend:
         raise SystemExit("--backend nccl needs --device cuda")
 
+    if "mpi" in options.backend:
+        _check_mpi(options)
+
     return run_on_ranks(_run_rank, options, add_arguments)
+
+
+def _check_mpi(options: argparse.Namespace) -> None:
+    if (options.collective, options.device) != ("all_reduce", "cpu") or options.datatype.endswith("16"):
+        raise SystemExit("--backend mpi times only all_reduce, on the CPU, of 32-bit and 64-bit types")
+    job = find_job(os.environ)
+    if job is None or job.launcher != "mpirun" or not importlib.util.find_spec("mpi4py"):
+        raise SystemExit("--backend mpi needs mpi4py, and ranks that mpirun started")
 
 
 def _run_rank(job: Job, options: argparse.Namespace) -> bool:
@@ -112,7 +133,7 @@ def _run_rank(job: Job, options: argparse.Namespace) -> bool:
     store = join(job)
     wrong = 0
     for number, backend in enumerate(options.backend):
-        with default_group(backend, job, dist.PrefixStore(str(number), store)):
+        with default_group("gloo" if backend == "mpi" else backend, job, dist.PrefixStore(str(number), store)):
             wrong += _print_table(options, backend)
     return wrong == 0
 
@@ -120,6 +141,8 @@ def _run_rank(job: Job, options: argparse.Namespace) -> bool:
 def _print_table(options: argparse.Namespace, backend: str) -> int:
     rank, size = dist.get_rank(), dist.get_world_size()
     prepare, bus_factor = _COLLECTIVES[options.collective]
+    if backend == "mpi":
+        prepare = _all_reduce_with_mpi
     dtype = getattr(torch, options.datatype)
 
     show(f"# {options.collective} on {size} {options.device} ranks, backend {backend}")

@@ -96,7 +96,7 @@ class MeshfuseGroup(dist.ProcessGroup):
             if is_blocking and options.reduceOp == _SUM and len(tensors) == 1:
                 (tensor,) = tensors
                 if tensor.is_cpu and operations.is_dense(tensor):
-                    self._shm.all_reduce(tensor, tensor)
+                    self._shm.sum_in_place(tensor)
                     return FINISHED
         return self._allreduce(*arguments, **keywords)
 

@@ -37,6 +37,7 @@ class Transport:
         self._device_index = -1 if window.device.type == "cpu" else window.device.index
         self._is_traced = logger.isEnabledFor(TRACE)
         self._kernel = functools.cache(lambda dtype, op: window.compile(reduction_for(dtype, op)))
+        self._sums: dict[torch.dtype, tuple[int, Any]] = {}  # the code of the call, and its kernel
         self._views: dict[tuple[int, torch.dtype, torch.Size], tuple[Tensor, ...]] = {}
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
@@ -62,6 +63,19 @@ class Transport:
                     window.combine(kernel, target + offset, source + offset, nbytes)
             else:
                 self._all_reduce_in_slices(call, kernel, target, source, total)
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        """`all_reduce` for a tensor that the caller has checked. On a small one the checks are a third of the time."""
+        nbytes, known = tensor.nbytes, self._sums.get(tensor.dtype)
+        if known is None or nbytes > self.one_step_limit:
+            self.all_reduce(tensor, tensor)
+            if tensor.dtype not in FLOAT8S and not self._is_traced:
+                self._sums[tensor.dtype] = encode("all_reduce", tensor.dtype, "sum"), self._kernel(tensor.dtype, "sum")
+            return
+        (code, kernel), address = known, tensor.data_ptr()
+        with self.window as window:
+            window.publish((code, tensor.numel()), address, nbytes)
+            window.combine(kernel, address, address, nbytes)
 
     def reduce(self, output: Tensor, input: Tensor, op: str, root: int) -> None:
         """Only the root's output is written."""

@@ -93,7 +93,7 @@ class _Body:
 
     def finish(self) -> None:
         outer, first = self.wholes.builder, next(iter(self.loop.splits))
-        chunking, device = self.loop.chunking, first.results[0].device
+        chunking, device = self.loop.chunking, next(node.device for node in first.results if node.type)
         target = StreamLoop(self.builder.finish([]), tuple(self.offsets), chunking.extent, chunking.chunks, device)
         outer.origin = first.node.origin
         arguments = tuple(map(Operand, range(len(self.operands))))
