@@ -22,6 +22,7 @@ COMMANDS = {
     "bench chart": ("bench.chart", "draw a benchmark's JSON as an SVG"),
     "bench collectives": ("bench.collectives", "time and check collectives"),
     "bench parallel": ("bench.parallel", "time tensor-parallel steps against DTensor, and what `stream` gains"),
+    "bench nvfuser": ("bench.nvfuser", "time the host's part in a repeated `execute`, beside a `jit` call"),
 }
 
 

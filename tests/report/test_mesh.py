@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -61,3 +61,15 @@ def test_a_large_team_is_abridged(tmp_path):
     assert "4 B among ranks 0, 1, 2, ..., 511 (512 in all)" in str(report)
     report.save_html(tmp_path / "report.html")
     assert ">70</text>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_transfer_between_meshes_has_a_root(tmp_path):
+    with pretending(0, 4):
+        source, others = DeviceMesh("cpu", [0]), DeviceMesh("cpu", [1, 2, 3])
+        x = piece(source, (6, 32), Replicate())
+        report = meshfuse.explain(lambda x: meshfuse.shard(x.sin(), others, [Shard(0)]), x)
+    [scatter] = report.collectives
+    assert (scatter.kind, sorted(scatter.team)) == ("scatter", [0, 1, 2, 3])
+    assert f"768 B among ranks {', '.join(map(str, scatter.team))}; the root is 0" in str(report)
+    report.save_html(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count('<circle class="root"') == 1

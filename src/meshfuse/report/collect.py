@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from meshfuse.graph.ir import Origin
-from meshfuse.graph.symbolic import hint
+from meshfuse.graph.symbolic import Size, hint
 from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Op, Ref, Statement, Take
 from meshfuse.report.steps import CollectiveStep, Cut, FallbackStep, KernelStep, LibraryStep, Step
 from meshfuse.report.traffic import kernel_bytes
@@ -64,6 +64,7 @@ class _Collector:
         names = list(zip(itertools.cycle(kernel.buffers), launch.reads))
         loaded, stored = ({access.buffer for access in accesses} for accesses in (kernel.loads, kernel.stores))
         refusals = {self.launch_steps[other]: reason for other, reason in launch.cuts}
+        members: Sequence[Sequence[Size]] = launchers.members or [launch.sizes]  # a batch has several
         self.launch_steps.append(len(self.steps) + 1)
         self._add(
             KernelStep,
@@ -78,7 +79,7 @@ class _Collector:
             kernel=kernel,
             eager_nbytes=sum(self.uncredited_bytes.pop(origin, 0) for origin in launch.origins),
             schedule=launchers.schedule,
-            nbytes=sum(kernel_bytes(kernel, sizes) for sizes in launchers.members or [launch.sizes]) * (chunks or 1),
+            nbytes=sum(kernel_bytes(kernel, sizes) for sizes in members) * (chunks or 1),
         )
 
     def _call(self, call: Call, chunks: int | None) -> None:
