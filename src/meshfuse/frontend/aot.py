@@ -13,6 +13,7 @@ from meshfuse.frontend.compiled_graph import CompiledBackward, CompiledGraph, Ru
 from meshfuse.frontend.convention import Convention, is_tangent
 from meshfuse.frontend.cuda_graphs.plan import plan_replay
 from meshfuse.frontend.decompositions import decomposition_table
+from meshfuse.frontend.effects import remove_effect_tokens
 from meshfuse.frontend.torch_internals import (
     TracingContext,
     aot_config,
@@ -63,6 +64,7 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
     conventions: list[Convention] = []
 
     def keep(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
+        remove_effect_tokens(graph)
         if not graphs:
             conventions.append(Convention.read(TracingContext.get().fw_metadata, graph))  # type: ignore[arg-type]
         graphs.append(graph)

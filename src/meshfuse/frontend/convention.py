@@ -28,12 +28,11 @@ class Convention:
     def read(metadata: ViewAndMutationMeta, forward: fx.GraphModule) -> "Convention":
         inputs, results = metadata.input_info, metadata.output_info
         needs_wrappers = (
-            len(forward.graph.find_nodes(op="placeholder")) != len(inputs)
+            len(forward.graph.find_nodes(op="placeholder")) != len(inputs)  # as with effect tokens
             or any(result.output_type not in _FRESH for result in results)
             or any(given.mutation_type == MutationType.MUTATED_OUT_GRAPH for given in inputs)
             or metadata.grad_enabled_mutation is not None
             or metadata.is_rng_op_functionalized
-            or bool(metadata.tokens)
             or bool(metadata.num_opaque_objects_saved_for_bw)
             or bool(metadata.num_tensors_saved_with_no_vc_check)
             or bool(metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw)

@@ -27,6 +27,7 @@ from torch._functorch._aot_autograd.schemas import (
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.effects import with_effects
 from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload
@@ -81,6 +82,7 @@ __all__ = [
     "pytree",
     "suggest_memory_format",
     "tracing",
+    "with_effects",
 ]
 
 autocast_disabled = torch._C._DisableAutocast

@@ -194,6 +194,8 @@ def _factors(operation: Operation) -> Iterator[Factor]:
                     yield Factor((in_base, *[(dim,)] * (count - 1)), (in_base,))
         case Call(target) if target in LIBRARY_RULES:
             yield from LIBRARY_RULES[target](operation)
+        case Call(target) if _is_elementwise(target):
+            yield from _broadcasting(operation)
 
 
 def _walked_in_step(index: Sequence[Size], walked: Shape, indexed: Shape) -> Iterator[tuple[int, Dims]]:
@@ -306,6 +308,21 @@ def _embedding_backward(operation: Operation) -> Iterator[Factor]:
     yield Factor(((), ()), ((0,),), is_looked_up=True)
     if not operation.arguments["scale_grad_by_freq"]:
         yield from (Factor(((dim,), (dim,)), ((),), SUM) for dim in range(rank))
+
+
+def _is_elementwise(target: Any) -> bool:
+    tags = getattr(target, "tags", ())
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _broadcasting(operation: Operation) -> Iterator[Factor]:
+    tensors = operation.operands + operation.results
+    # Resharding a piece takes kernels, and none takes complex numbers.
+    if any(node.type is None or node.dtype.is_complex for node in tensors):
+        return
+    for dim in range(-len(operation.results[0].shape), 0):
+        spans = [(len(x.shape) + dim,) if len(x.shape) + dim >= 0 and x.shape[dim] != 1 else () for x in tensors]
+        yield Factor(tuple(spans[: len(operation.operands)]), tuple(spans[len(operation.operands) :]))
 
 
 def _all_but(operation: Operation, whole: Sequence[int]) -> Iterator[Factor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from meshfuse.graph.builder import Builder, Tensor
+from meshfuse.graph.combiners import SUM
 from meshfuse.graph.factors import Cut, Operation, Share, Split, aten
 from meshfuse.graph.ir import (
     Call,
@@ -178,7 +179,7 @@ def _call(
     assert isinstance(op, Call)
     if is_empty:  # many library kernels reject an empty tensor
         return [
-            _zeros(builder, type, in_memory=True) if type else _none(builder, result)
+            _of_no_elements(builder, op, operands, result, type) if type else _none(builder, result)
             for result, type in zip(operation.results, types)
         ]
     if op.target is aten.embedding_dense_backward.default and (rows := _rows(pieces[0], 0, op.args[2])):
@@ -193,6 +194,15 @@ def _call(
         strides = piece_strides(result.shape, result.op.strides, type.shape) if type else ()
         results.append(builder.add(replace(result.op, strides=strides), [call], type))
     return results
+
+
+def _of_no_elements(builder: Builder, op: Call, operands: Sequence[Node], result: Node, type: TensorType) -> Node:
+    """Zeros, but for a convolution's bias, whose gradient is the same with no input channels."""
+    assert isinstance(result.op, Result)
+    if op.target is not aten.convolution_backward.default or result.op.path != (2,) or 0 in type.shape:
+        return _zeros(builder, type, in_memory=True)
+    grad = Tensor(builder, operands[0]).widened()
+    return grad.reduce(SUM, [0, *range(2, grad.rank)]).reshape(type.shape).to(type.dtype).stored().node
 
 
 def _nothing() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -52,7 +53,7 @@ def chunks(whole: Span, count: int) -> list[Span]:
     assert isinstance(whole.length, int), "a sharded extent is never symbolic"
     step = -(-whole.length // count)
     edges = [min(number * step, whole.length) for number in range(count + 1)]
-    return [Span(whole.start + start, end - start) for start, end in zip(edges, edges[1:])]
+    return [Span(whole.start + start, end - start) for start, end in itertools.pairwise(edges)]
 
 
 def are_disjoint(left: Cut, right: Cut) -> bool:

@@ -6,7 +6,7 @@
 - The reduction of a partial value moves back to where it is smallest.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -31,7 +31,7 @@ def pull(steps: list[Step], plan: Plan, outputs: Iterable[tuple[Node, Sharding]]
     wants: Wants = defaultdict(list)
     for node, sharding in outputs:
         wants[node].append(sharding)
-    reduces_sooner = _cheaper_before(steps, plan)
+    reduces_sooner = _cheaper_before(steps, plan, wants)
     for index, step in reversed(list(enumerate(steps))):
         operation = step.operation
         if not any(wants[result] for result in operation.results):
@@ -103,24 +103,32 @@ def _shows_all_of_its_source(node: Node) -> bool:
     return node.is_view and hint(node.numel) >= hint(node.inputs[0].numel)
 
 
-def _cheaper_before(steps: list[Step], plan: Plan) -> set[tuple[Node, int]]:
+def _cheaper_before(steps: list[Step], plan: Plan, outputs: Iterable[Node]) -> set[tuple[Node, int]]:
     """The ops that run on terms along an axis, although reducing those before them would move no more bytes."""
+    uses = Counter([*outputs, *(operand for step in steps for operand in set(step.operation.operands))])
     cheapest: dict[tuple[Node, int], int] = {}  # the least that reducing a value, or what it is made of, can cost
     found = set()
+
+    def reduction_cost(node: Node, step: Step, axis: int) -> int:
+        home = plan.homes[node]
+        if home.mesh != step.mesh or not isinstance(home.shares[axis], Combiner) or uses[node] > 1:
+            return 0  # it is no term, or it is reduced anyway for another use
+        return cheapest.get((node, axis), size_in_bytes(node) + _LATENCY_IN_BYTES)
+
     for step in steps:
-        operation = step.operation
-        for axis, split in enumerate(step.splits):
-            if split is None or any(isinstance(share, Cut) for share in split.operands):
-                continue
-            homes = {operand: plan.homes[operand] for operand in operation.operands}
-            terms = [
-                x for x, home in homes.items() if home.mesh == step.mesh and isinstance(home.shares[axis], Combiner)
-            ]
-            if not terms or not isinstance(split.results[0], Combiner) or isinstance(operation.op, Annotation):
-                continue
-            before = sum(cheapest.get((term, axis), size_in_bytes(term) + _LATENCY_IN_BYTES) for term in terms)
-            after = size_in_bytes(operation.node) + _LATENCY_IN_BYTES
-            cheapest[operation.node, axis] = min(before, after)
-            if before <= after:
-                found.add((operation.node, axis))
+        node = step.operation.node
+        for axis in step.mesh.axes:
+            if _runs_on_terms(step, axis):
+                before = sum(reduction_cost(operand, step, axis) for operand in set(step.operation.operands))
+                after = size_in_bytes(node) + _LATENCY_IN_BYTES
+                cheapest[node, axis] = min(before, after)
+                if before <= after:
+                    found.add((node, axis))
     return found
+
+
+def _runs_on_terms(step: Step, axis: int) -> bool:
+    split = step.splits[axis]
+    if split is None or _is_fixed(step.operation) or any(isinstance(share, Cut) for share in split.operands):
+        return False
+    return any(isinstance(share, Combiner) for share in split.operands)

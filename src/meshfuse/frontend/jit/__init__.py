@@ -8,6 +8,7 @@ inputs.py      finding a call's tensors, and writing the code that checks and fe
 sizes.py       which sizes have changed, and the fake tensors that stand in for the inputs
 tracer.py      one run of AOTAutograd over the function
 substitute.py  swapping real tensors for their stand-ins while the function runs
+indexing.py    `x[i]` for a 0-dim tensor i, whose value eager would read
 snapshot.py    keeping those stand-ins out of the user's modules
 failures.py    what to raise when tracing fails
 outputs.py     taking the result apart, and writing the code that rebuilds it

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 
 from meshfuse.frontend.jit.failures import FailedOp, backward_inside, value_needed
+from meshfuse.frontend.jit.indexing import with_scalar_indices_applied
 from meshfuse.frontend.jit.inputs import Inputs
 from meshfuse.frontend.jit.sizes import like_in_autograd
 from meshfuse.frontend.jit.snapshot import Snapshot
@@ -124,6 +125,8 @@ class Substitution(TorchFunctionMode):
             self._reject_write_to_leaf(traced_args[0])
         fx_traceback.set_stack_trace([line])
         try:
+            if name == "__getitem__":
+                traced_args = with_scalar_indices_applied(*traced_args)
             # oneDNN's LSTM returns what its backward needs only in grad mode, and graphs run outside it.
             with without_onednn() if function is torch.lstm else contextlib.nullcontext():
                 result = function(*traced_args, **traced_kwargs)

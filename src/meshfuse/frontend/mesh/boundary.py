@@ -47,8 +47,13 @@ class Crossing:
             )
         return self._layout.impose(local)
 
-    def unwrap_gradient(self, gradient: torch.Tensor) -> torch.Tensor | None:
-        """A gradient comes as autograd has it."""
+    def unwrap_gradient(self, gradient: torch.Tensor | None, sizes: dict[Size, int]) -> torch.Tensor | None:
+        """A gradient comes as autograd has it: placed in any way, or None if the result was not used."""
+        if not self._is_here:
+            return None
+        if gradient is None:
+            shape, type = self._local_shape(self._shape(sizes)), self._type
+            return torch.empty_permuted(shape, self._order, dtype=type.dtype, device=type.device).zero_()  # type: ignore[arg-type]
         mesh, placements = self._location.mesh, self._location.placements
         if not isinstance(gradient, DTensor):
             gradient = distribute_tensor(gradient, mesh, placements, src_data_rank=None)
@@ -62,8 +67,10 @@ class Crossing:
         """`sizes` has the value of each symbolic extent."""
         if local is None:
             local = torch.empty(0, dtype=self._type.dtype, device=self._type.device)
-        spec = self._static_spec or self._spec(tuple(sizes.get(extent, extent) for extent in self._type.shape))
-        return wrap_local(local, spec)
+        return wrap_local(local, self._static_spec or self._spec(self._shape(sizes)))
+
+    def _shape(self, sizes: dict[Size, int]) -> Shape:
+        return tuple(sizes.get(extent, extent) for extent in self._type.shape)
 
     def _find_local_shape(self, shape: Sequence[int]) -> Shape:
         return self._sharding.local_shape(tuple(shape), self._rank)

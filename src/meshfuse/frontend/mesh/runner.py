@@ -14,7 +14,6 @@ from meshfuse.frontend.torch_internals import (
     is_any_autocast_enabled,
     local_tensor,
     native_apply,
-    skip_unused_gradients,
 )
 from meshfuse.graph.ir import Input, Node
 from meshfuse.graph.symbolic import Size
@@ -82,7 +81,7 @@ class _LocalCall:
         """`args` are the sizes and the saved values."""
         compilation = self._compilation
         assert compilation.backward is not None
-        args += [crossing.unwrap_gradient(tangents[position]) for position, crossing in compilation.tangents.items()]
+        args += [crossing.unwrap_gradient(tangents[n], sizes) for n, crossing in compilation.tangents.items()]
         gradients = without_autocast(compilation.backward.run)(args)
         for position, crossing in compilation.gradients.items():
             if position in compilation.inputs_with_gradient:
@@ -108,7 +107,7 @@ def _with_autograd(call: _LocalCall, compilation: MeshCompilation, requires_grad
             context.count = len(saved)
             if constant:
                 context.mark_non_differentiable(*[results[position] for position in constant])
-                skip_unused_gradients(context)
+            context.set_materialize_grads(False)  # autograd's zeros would have the size of the whole tensor
             return tuple(results)
 
         @staticmethod

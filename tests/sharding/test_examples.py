@@ -1,0 +1,35 @@
+"""The examples, and the code in the manual."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import on_ranks
+
+ROOT = Path(__file__).parents[2]
+
+
+def train_llama(mesh):
+    pytest.importorskip("transformers")
+    losses, expected = runpy.run_path(str(ROOT / "examples" / "llama.py"))["compare"](mesh, steps=3)
+    torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
+    assert losses[-1] < 0.95 * losses[0]
+
+
+@on_ranks(most=2, backends=["meshfuse"], devices=["cpu", "cuda"], seconds=300)
+def test_llama_trains_on_two_ranks(world):
+    train_llama(world.mesh(1, 2))
+
+
+@on_ranks(least=4, most=4, seconds=300)
+def test_llama_trains_on_a_square_mesh(world):
+    train_llama(world.mesh(2, 2))
+
+
+@on_ranks(most=2)
+def test_the_manual(world):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "sharding.md").read_text(), re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    exec(compile("\n".join(blocks), "sharding.md", "exec"), {"__name__": "example"})
