@@ -112,15 +112,15 @@ class FusionDefinition:
         """Returns the list of outputs, and with them their shardings if there is a `multidevice_schedule` method."""
         if save_repro_inputs:
             self._saved_inputs = repro.example_of(inputs)
-        if older or not hasattr(self, "fec"):
-            with self._first_or_older_execution(inputs, device, **older):
-                results = self.fec.execute(inputs, device, _enable_options, _disable_options)
+        if older or hasattr(self, "schedule"):
+            with self._older_options(inputs, device, **older):
+                results = self.executor().execute(inputs, device, _enable_options, _disable_options)
         else:
-            results = self.fec.execute(inputs, device, _enable_options, _disable_options)
+            results = self.executor().execute(inputs, device, _enable_options, _disable_options)
         return (results, self.fec.get_output_shardings()) if hasattr(self, "multidevice_schedule") else results
 
     @contextlib.contextmanager
-    def _first_or_older_execution(
+    def _older_options(
         self,
         inputs: Sequence[Any],
         device: Device,

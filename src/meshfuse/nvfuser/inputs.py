@@ -123,8 +123,11 @@ def define_scalar(value: Any = None, dtype: DataType | None = None) -> Scalar:
     return fusion.constant(number, given)
 
 
-def define_vector(values: int | Sequence[int | Scalar], dtype: DataType = DataType.Int) -> list[Scalar]:
-    """That many integer inputs, or a shape made of constants and scalars."""
+def define_vector(
+    values: int | Sequence[int | Scalar] = (), dtype: DataType = DataType.Int, *, size: int | None = None
+) -> list[Scalar]:
+    """So many integer inputs, or a shape made of constants and scalars."""
+    values = values if size is None else size
     if isinstance(values, int):
         return [define_scalar(None, dtype) for _ in range(values)]
     vector = [

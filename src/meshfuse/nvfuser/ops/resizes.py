@@ -49,10 +49,17 @@ def slice_(
 
 
 def _sliced(axis: IterDomain, start: Scalar, end: Scalar) -> IterDomain:
+    is_to_the_end = end.step is not None and end.step.name == "size" and _measured(end.step) is axis
+    if known(start) == 0 and is_to_the_end:
+        return axis
     if axis.size is None or known(start) is None or known(end) is None:
         return sized(None)
     size = len(range(axis.size)[known(start) : known(end)])
     return axis if size == axis.size else sized(size)
+
+
+def _measured(size: Step) -> IterDomain:
+    return size.operands[0].axes[size.keywords["dim"]]
 
 
 @op("pad")

@@ -103,8 +103,10 @@ def _expanded(name: str, x: TensorView, axes: list[IterDomain], extents: list[Sc
 
 
 @op("reshape")
-def reshape(arg: Any, new_shape: Any, *, original_shape: Any = None) -> TensorView:
-    x, extents = operands.tensor("reshape", arg), operands.sizes("reshape", new_shape)
+def reshape(arg: Any, *shapes: Any, new_shape: Any = None, original_shape: Any = None) -> TensorView:
+    """Older releases took the original shape before the new one."""
+    x = operands.tensor("reshape", arg)
+    extents = operands.sizes("reshape", shapes[-1] if shapes and new_shape is None else new_shape)
     sizes = [known(extent) for extent in extents]
     arguments.require_extents("reshape", sizes)
     if sizes.count(-1) > 1:
@@ -130,6 +132,8 @@ def permute(arg: Any, dims: Sequence[int]) -> TensorView:
 
 @op("squeeze")
 def squeeze(arg: Any, dims: Sequence[int], squeeze_expanded: bool = False, *, original_shape: Any = None) -> TensorView:
+    if isinstance(squeeze_expanded, Sequence):  # older releases took the original shape before the axes
+        dims, squeeze_expanded = squeeze_expanded, False
     x, listed = operands.tensor("squeeze", arg), arguments.integers("squeeze", "dims", dims)
     given = f"{x.name} has {x.ndim} axes, and dims is {listed}."
     if len(listed) > x.ndim:
@@ -157,6 +161,8 @@ def squeeze(arg: Any, dims: Sequence[int], squeeze_expanded: bool = False, *, or
 @op("stride_order")
 def stride_order(arg: Any, stride_order: Sequence[int]) -> TensorView:
     x = operands.tensor("stride_order", arg)
+    if not arguments.listed("stride_order", "stride_order", stride_order):
+        return x
     order = arguments.permutation("stride_order", "stride_order", stride_order, x.name, x.ndim)
     step = Step("stride_order", [x], {"stride_order": order}, lambda x, order: laid_out(x, memory_order(order)))
     return record(step, x.torch_dtype, x.axes)
