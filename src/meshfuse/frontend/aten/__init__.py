@@ -1,18 +1,20 @@
 """ATen to primitives. Importing a module of rules registers them."""
 
-from meshfuse.frontend.aten import activations, factories, foreach, indexing, norms, pointwise, reductions, views
+from meshfuse.frontend.aten import (  # noqa: F401
+    activations,
+    arithmetic,
+    bits,
+    casts,
+    division,
+    factories,
+    foreach,
+    indexing,
+    norms,
+    pointwise,
+    reductions,
+    views,
+)
 from meshfuse.frontend.aten.convert import to_graph
 from meshfuse.frontend.aten.rules import RULES
 
-__all__ = [
-    "RULES",
-    "activations",
-    "factories",
-    "foreach",
-    "indexing",
-    "norms",
-    "pointwise",
-    "reductions",
-    "to_graph",
-    "views",
-]
+__all__ = ["RULES", "to_graph"]

@@ -74,7 +74,11 @@ def rand(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return _uniforms(site, site.dtype)[0]
 
 
-@lowers(aten.uniform.default, when=_is_ordinary, dtypes=FLOATS)
+def _is_an_interval(x: torch.Tensor, low: float = 0, high: float = 1, generator: Any = None) -> bool:
+    return generator is None and low <= high
+
+
+@lowers(aten.uniform.default, when=_is_an_interval, dtypes=FLOATS)
 def uniform(site: Site, x: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Tensor:
     drawn = rand(site).map(P.fma, high - low, low).to(site.dtype)
     return drawn.unless(drawn.equals(high), low)
@@ -87,12 +91,16 @@ def randn(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return ((1 - radius).map(P.log) * -2).map(P.sqrt) * (turn * (2 * math.pi)).map(P.cos)
 
 
-@lowers(aten.normal_functional.default, when=_is_ordinary, dtypes=FLOATS)
+def _is_a_bell(x: torch.Tensor, mean: float = 0, std: float = 1, generator: Any = None) -> bool:
+    return generator is None and std >= 0
+
+
+@lowers(aten.normal_functional.default, when=_is_a_bell, dtypes=FLOATS)
 def normal(site: Site, x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
     return randn(site).map(P.fma, std, mean)
 
 
-@lowers(aten.bernoulli.p, when=_is_ordinary)
+@lowers(aten.bernoulli.p, when=lambda x, p, generator=None: generator is None and 0 <= p <= 1)
 def bernoulli(site: Site, x: Tensor, p: Operand, generator: None = None) -> Tensor:
     return _uniforms(site, torch.float32)[0] < site.as_tensor(p, torch.float32)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from meshfuse.frontend.aten import activations, pointwise, reductions
+from meshfuse.frontend.aten import activations, arithmetic, casts, division, pointwise, reductions
 from meshfuse.frontend.aten.rules import RULES, Site, aten, lowers
 from meshfuse.graph.builder import Tensor
 
@@ -25,19 +25,19 @@ def _norm(site: Site, x: Tensor, ord: float = 2, dtype: Any = None) -> Tensor:
 
 _ELEMENT_RULES: dict[str, Callable[..., Tensor]] = {
     **{name: RULES[getattr(aten, name).default].lower for name in _UNARY.split()},
-    "add": pointwise.add,
-    "sub": pointwise.sub,
-    "mul": pointwise.mul,
-    "div": pointwise.div,
-    "pow": pointwise.power,
-    "lerp": pointwise.lerp,
-    "addcmul": pointwise.addcmul,
-    "addcdiv": pointwise.addcdiv,
+    "add": arithmetic.add,
+    "sub": arithmetic.sub,
+    "mul": arithmetic.mul,
+    "div": division.div,
+    "pow": arithmetic.power,
+    "lerp": arithmetic.lerp,
+    "addcmul": arithmetic.addcmul,
+    "addcdiv": arithmetic.addcdiv,
     "maximum": pointwise.maximum,
     "minimum": pointwise.minimum,
     "clamp_min": pointwise.maximum,
     "clamp_max": pointwise.minimum,
-    "copy": pointwise.copy,
+    "copy": casts.copy,
     "sigmoid": activations.sigmoid,
     "zero": _zero,
     "norm": _norm,
