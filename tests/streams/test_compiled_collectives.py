@@ -10,9 +10,12 @@ from collectives.helpers import assert_same, inputs, mine, reduced
 from ranks import on_ranks
 from streams.helpers import outline
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import meshfuse
+from meshfuse.collectives.channel import GroupChannel
+from meshfuse.graph.collectives import Collective, Team
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
 
@@ -34,7 +37,7 @@ def test_every_kind_is_ours(world, programs):
     def function(x, uneven):
         return (
             functional.all_reduce(x.T, "max", group) + 0,
-            functional.all_gather_tensor(x, 1, group),
+            functional.all_gather_tensor(x, 0, group),
             functional.reduce_scatter_tensor(x, "sum", 0, group),
             functional.broadcast(x, 1, group),
             functional.all_to_all_single(uneven, [rank + 1] * world.size, list(range(1, world.size + 1)), group),
@@ -44,7 +47,7 @@ def test_every_kind_is_ours(world, programs):
     uneven = inputs(world, sum(range(world.size + 1)), 2)
     expected = (
         reduced(tensors, "max").T,
-        torch.cat(tensors, 1),
+        torch.cat(tensors),
         reduced(tensors)[rank : rank + 1],
         tensors[1],
         torch.cat([each.split(list(range(1, world.size + 1)))[rank] for each in uneven]),
@@ -72,11 +75,11 @@ def test_a_wait_sinks_to_the_first_use(world, programs):
 @on_ranks(2, 2)
 def test_a_collective_starts_ahead_of_a_matmul_that_it_does_not_need(world, programs):
     def function(x, w):
-        return (x @ w) @ functional.all_gather_tensor(w, 1, dist.group.WORLD)
+        return (x @ w) @ functional.all_gather_tensor(w, 0, dist.group.WORLD).T
 
     tensors = inputs(world, 4, 4)
     x = mine(world, tensors)
-    torch.testing.assert_close(compiled(function)(x, x.clone()), x @ x @ torch.cat(tensors, 1))
+    torch.testing.assert_close(compiled(function)(x, x.clone()), x @ x @ torch.cat(tensors).T)
     assert outline(programs[0])[:3] == ["start all_gather", "mm", "wait"]
 
 
@@ -111,6 +114,28 @@ def test_a_sum_of_all_reduces_is_one_unless_a_term_is_needed(world, programs):
     torch.testing.assert_close(compiled(merged)(*ours), a - ours[1] + b.T - c)
     torch.testing.assert_close(compiled(kept)(*ours), (a + b + ours[2], a))
     assert [kinds(program) for program in programs] == [["all_reduce"], ["all_reduce"] * 2]
+
+
+@on_ranks(2, 2)
+def test_a_merged_sum_of_bfloat16_travels_as_bfloat16(world, programs):
+    def function(a, b, rest):
+        return (
+            rest + functional.all_reduce(a, "sum", dist.group.WORLD) + functional.all_reduce(b, "sum", dist.group.WORLD)
+        )
+
+    a, b, rest = ([x.round() for x in inputs(world, 50, dtype=torch.bfloat16, seed=seed)] for seed in range(3))
+    actual = compiled(function)(mine(world, a), mine(world, b), mine(world, rest))
+    assert_same(actual, reduced(a) + reduced(b) + rest[world.rank])
+    assert [collective.nbytes for collective in programs[0].report().collectives] == [100]
+
+
+@on_ranks(2, 2, backends=["meshfuse"])
+def test_a_collective_on_the_background_thread_records_no_gradient(world):
+    channel = GroupChannel(Collective("broadcast", Team.of(dist.group.WORLD), root=1))
+    weight, result = torch.full([1 << 17], float(world.rank), requires_grad=True), torch.empty(1 << 17)
+    with torch.no_grad():
+        channel.start(result, weight).get_future().wait()  # unlike the work's own wait, this lends no hand
+    assert result.all() and not result.requires_grad
 
 
 class Projections(nn.Module):
@@ -158,14 +183,17 @@ def test_calls_that_break_the_graph_reach_our_group(world):
     assert function(torch.ones(2)).tolist() == [8, 8]
 
 
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, fully_shard], ids=["ddp", "fsdp"])
 @on_ranks(2, 2, backends=["meshfuse"], devices=["cpu", "cuda"])
-def test_ddp_compiles(world, programs):
+def test_data_parallel_wrappers_compile_on_our_group(world, programs, wrap):
     reference = Projections().double()
-    model = nn.parallel.DistributedDataParallel(copy.deepcopy(reference).to(world.device))
+    options = {"mesh": world.mesh()} if wrap is fully_shard else {}
+    model = wrap(copy.deepcopy(reference).to(world.device), **options)
     step, batches = torch.compile(model, backend=meshfuse.backend), inputs(world, 4, 8, dtype=torch.float64)
     for _ in range(3):  # DDP talks to the group again in the second step, to rebuild its buckets
         step(mine(world, batches)).square().mean().backward()
         reference(torch.cat(batches)).square().mean().backward()
     for parameter, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(parameter.grad.cpu(), expected.grad)
+        gradient = parameter.grad.full_tensor() if wrap is fully_shard else parameter.grad
+        torch.testing.assert_close(gradient.cpu(), expected.grad)
     assert programs

@@ -138,7 +138,8 @@ def test_attention_is_cut_by_batch_or_by_heads(dim, programs):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(stream(q, dim, 2), k, v, is_causal=True)
 
-    check("cpu", attend, *(randn(3, 4, 6, 8, grad=True) * n for n in (1, 2, 3)))
+    for dtype in (torch.float64, torch.float32):
+        check("cpu", attend, *(randn(3, 4, 6, 8, grad=True, dtype=dtype) / n for n in (1, 2, 3)))
     for program in programs[-2:]:
         assert any("attention" in word for loop in loops(program) for word in outline(loop))
 

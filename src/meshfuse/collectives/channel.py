@@ -73,13 +73,15 @@ class GroupChannel:
         if transport is None:
             return self._through_torch(result, operand, is_async=True)
 
-        def job() -> list[Tensor]:
+        if max(result.nbytes, operand.nbytes) < _LEAST_BACKGROUND_BYTES:
             self._direct(result, operand)
+            return FINISHED
+
+        def job() -> list[Tensor]:
+            with torch.inference_mode():  # another thread may run this, with autograd on
+                self._direct(result, operand)
             return [result]
 
-        if max(result.nbytes, operand.nbytes) < _LEAST_BACKGROUND_BYTES:
-            job()
-            return FINISHED
         return transport.window.submit(job, [result, operand])
 
     def share(self, operand: Tensor) -> Sequence[Tensor]:

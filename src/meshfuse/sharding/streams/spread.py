@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from meshfuse.graph import primitives as P
 from meshfuse.graph.collectives import Stream, collective_of
 from meshfuse.graph.factors import Cut, Factor, Operation, Split, operations
@@ -126,6 +128,11 @@ def _neighbours(
                 yield _FORWARDS, user, user.split_from_operand(number, share)
 
 
+def _mixes_float32_and_float64(operation: Operation) -> bool:
+    dtypes = {node.dtype for node in operation.operands + operation.results if node.type}
+    return dtypes >= {torch.float32, torch.float64}
+
+
 def _may_cut(operations: Operations, operation: Operation, split: Split, stream: Stream) -> bool:
     match operation.op:
         case Stream():
@@ -138,6 +145,8 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, stream:
             return stream.ranks_are_alike
         case Call() if operation.arguments.get("dropout_p") or not any(split.operands):
             return False  # a chunk would draw another mask than backward does, or would read everything
+        case Call(target) if "attention" in str(target) and _mixes_float32_and_float64(operation):
+            return False  # torch 2.11 traces the statistics of float64 attention as float32, and we would copy them so
     # A matmul is never summed over chunks, since its partial results would be rounded.
     return all(
         isinstance(share, Cut) or not (operations.uses[result] or result in operations.kept)
