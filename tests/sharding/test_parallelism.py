@@ -262,6 +262,7 @@ def test_pipeline_stages_compute_only_their_own_part(world, asks):
     assert len(report.backward.library_calls) == (4 if world.rank < middle else 2)
     if world.size == 2:
         assert kinds(report) == ["send_recv"]
+        assert kinds(report.backward) == ["send_recv", "broadcast"]  # both ranks get the plain argument's gradient
 
 
 @on_ranks(most=2)

@@ -1,6 +1,6 @@
 """Any placements must give the single-device results and gradients.
 
-Ranks are threads that interpret their graphs, which lets this try far more cases, and larger meshes, than processes can.
+Ranks are threads that interpret their graphs, so this can try more cases and larger meshes than processes could.
 """
 
 import functools
@@ -127,7 +127,7 @@ def check_random_placements(function, arguments, seeds):
             return [annotations.shard(x, n) if n < placed else x for n, x in enumerate(function(*args))]
 
         forward, backward, convention = global_graphs(annotated, arguments)
-        return join(forward, backward, convention.results, convention.differentiable)
+        return join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
 
     joints = joint_graph(placed=0), joint_graph(placed=1)
     for seed in seeds:

@@ -6,15 +6,13 @@ from types import FrameType
 
 import torch
 
-_LIBRARY_FOLDERS = tuple(
-    f"{folder}/"
-    for folder in (Path(torch.__file__).parent, Path(__file__).parent, Path(__file__).parents[1] / "nvfuser")
-) + ("<meshfuse",)
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARY_FILES = (f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/frontend/", f"{_PACKAGE}/nvfuser/", "<meshfuse")
 
 
 def user_line(frame: FrameType) -> str:
     """The innermost frame outside torch and our front ends, from `frame` outwards, as a traceback would print it."""
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
         frame = frame.f_back
     file, number = frame.f_code.co_filename, frame.f_lineno
     return f'  File "{file}", line {number}, in {frame.f_code.co_name}\n    {linecache.getline(file, number).strip()}\n'

@@ -159,7 +159,7 @@ def dtensor_spec(
 
 def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     """`DTensor.from_local`, without its checks and its autograd.Function."""
-    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(local, spec, requires_grad=False)
 
 
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:

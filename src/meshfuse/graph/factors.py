@@ -101,6 +101,14 @@ class Operation:
         defaults = {argument.name: argument.default_value for argument in declared}
         return defaults | dict(zip(defaults, self.op.args)) | self.op.kwargs
 
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws from torch's generator. Attention does not count: each piece of it draws for itself."""
+        is_seeded = isinstance(self.op, Call) and torch.Tag.nondeterministic_seeded in getattr(
+            self.op.target, "tags", ()
+        )
+        return is_seeded and not self.factors
+
     def split_from_operand(self, number: int, cut: Cut) -> Split | None:
         return self._split(cut, self.operands[number], lambda factor: factor.operands[number])
 
@@ -262,7 +270,7 @@ _contraction(aten.bmm.default, "bmn", self="bmk", mat2="bkn")
 _contraction(aten.addmm.default, "mn", addend="self", self="mn", mat1="mk", mat2="kn")
 _contraction(aten.baddbmm.default, "bmn", addend="self", self="bmn", batch1="bmk", batch2="bkn")
 
-ATTENTION = (
+_ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
@@ -276,7 +284,7 @@ _ATTENTION_BACKWARD = (
 )
 
 
-@_rule_of(*ATTENTION, *_ATTENTION_BACKWARD)
+@_rule_of(*_ATTENTION, *_ATTENTION_BACKWARD)
 def _attention(operation: Operation) -> Iterator[Factor]:
     """Whatever has three dims or more starts with batch and heads. Grouped keys span the outer part of the heads."""
     assert isinstance(operation.op, Call)

@@ -1,1 +1,20 @@
-"""From one program at global shapes to this rank's: shardings, collectives and stream loops."""
+"""From one program at global shapes to this rank's: shardings, collectives and stream loops.
+
+placement.py   meshes, and what each rank holds of a tensor
+joint.py       the forward and the backward as one graph
+propagate.py   decides where every value lives, and writes that down as plan.py's data
+push.py          forwards, from the operands, with costs.py to settle conflicts
+pull.py          backwards, from the users
+linearity.py     which ops a partial value passes through
+partition.py   builds this rank's graphs from the plan
+forms.py         each value in each sharding that is needed, made once
+reshard.py       within a mesh
+transfer.py      between meshes
+terms.py         reducing partial values
+
+These then work on one rank's graph, under torch.compile too:
+
+collective_calls.py, collective_sums.py   adopt and merge the collectives that DTensor left in it
+streams/                                  loops over chunks
+fused_all_reduce.py                       a small all-reduce as a kernel's load step
+"""

@@ -1,13 +1,13 @@
 """A forward graph and its backward at global shapes, joined so that placements are decided for both at once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder
 from meshfuse.graph.collectives import Stream
-from meshfuse.graph.ir import Graph, Input, Node, Op, Output, Pointwise, Store
-from meshfuse.graph.symbolic import Size
+from meshfuse.graph.ir import Graph, InMemory, Input, Node, Op, Output, Pointwise, Shape, Store
+from meshfuse.graph.symbolic import Expr, Size
 from meshfuse.sharding.placement import Mesh, Sharding
 
 
@@ -27,9 +27,9 @@ class Saved(Op):
 @dataclass(frozen=True)
 class JointGraph:
     forward: Graph  # its outputs are the user's results alone
+    sizes: tuple[Size, ...]  # the symbolic ones that the caller or the backward needs
     backward: Graph | None = None  # its outputs are the gradient of each input of the forward, or None
-    tangents: Mapping[Node, int] | None = None  # the backward's inputs, each with the number of its result
-    sizes: tuple[Size, ...] = ()  # the symbolic ones that the caller or the backward needs
+    tangents: Mapping[Node, int] = field(default_factory=dict)  # the backward's inputs, with their results' numbers
 
 
 @dataclass(frozen=True)
@@ -42,47 +42,45 @@ class Constraints:
     annotations: Mapping[int, Sharding]  # by number
 
 
-def join(forward: Graph, backward: Graph | None, results: int, differentiable: Sequence[int]) -> JointGraph:
-    """The forward returns its results, then saved tensors, then saved sizes. See `Convention`."""
+def join(
+    forward: Graph, backward: Graph | None, results: int, saved_sizes: int, differentiable: Sequence[int]
+) -> JointGraph:
+    """The forward returns its results, saved tensors and saved sizes. The backward takes sizes, tensors, tangents."""
+    outputs, saved = forward.outputs[:results], [output.value for output in forward.outputs[results:]]
     # A piece may not show the sizes that the whole tensor did, so all of them are handed on.
-    symbols = [node.op.value for node in forward.inputs if isinstance(node.op, Input) and node.op.value is not None]
-    whole = [node for node in (*forward.inputs, *returned(forward.outputs[:results]).values()) if node.type]
-    symbols += [extent for node in whole for extent in node.shape if not isinstance(extent, int)]
+    whole = [node for node in (*forward.inputs, *returned(outputs).values()) if node.type]
+    sizes = [node.op.value for node in forward.inputs if isinstance(node.op, Input)] + saved
+    sizes += [extent for node in whole for extent in node.shape]
+    symbolic = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Expr)))
     if backward is None:
-        return JointGraph(forward, sizes=tuple(dict.fromkeys(symbols)))
-    inputs = backward.inputs
-    saved_inputs, tangents = inputs[: len(inputs) - len(differentiable)], inputs[len(inputs) - len(differentiable) :]
-    values = [output.value for output in forward.outputs[results:]]
-    sizes = [value for value in values if not isinstance(value, Node) or value.type is None]
-    tensors = [value for value in values if isinstance(value, Node) and value.type]
-    sources = dict(zip([node for node in saved_inputs if node.type], tensors, strict=True))
-    sources.update(zip([node for node in saved_inputs if not node.type], sizes, strict=True))
+        return JointGraph(forward, symbolic)
 
+    boundary = len(saved) - saved_sizes
+    sources = dict(zip(backward.inputs, saved[boundary:] + saved[:boundary]))
     builder, overwritten = Builder(), {update.target for update in forward.updates}
     renamed: dict[Node, Node] = {}
-
-    def recalled(node: Node) -> Node:
-        """Views are made again. So is an argument that `shard` has moved, which lets the moved copy be freed."""
-        origin = argument_behind(node)
-        is_moved_argument = origin is not None and origin not in overwritten and _passes_an_annotation(node)
-        if node.is_view or isinstance(node.op, Stream) or is_moved_argument:
-            return builder.add(node.op, [recalled(node.inputs[0])], node.type)
-        return builder.add(Saved(), [node], node.type)
-
     for node in backward.nodes:
         if node not in sources:
             builder.origin = node.origin
             renamed[node] = builder.add(node.op, [renamed[operand] for operand in node.inputs], node.type)
         elif isinstance(sources[node], Node):
-            builder.origin = sources[node].origin
-            renamed[node] = recalled(sources[node])
+            renamed[node] = _recalled(builder, sources[node], overwritten)
     gradients = [replace(o, value=renamed[o.value]) if isinstance(o.value, Node) else o for o in backward.outputs]
-    return JointGraph(
-        replace(forward, outputs=forward.outputs[:results]),
-        builder.finish(gradients),
-        {renamed[tangent]: number for tangent, number in zip(tangents, differentiable)},
-        tuple(dict.fromkeys([*symbols, *(size for size in sizes if not isinstance(size, Node))])),
-    )
+    tangents = {renamed[node]: n for node, n in zip(backward.inputs[len(saved) :], differentiable, strict=True)}
+    return JointGraph(replace(forward, outputs=outputs), symbolic, builder.finish(gradients), tangents)
+
+
+def _recalled(builder: Builder, node: Node, overwritten: set[Node]) -> Node:
+    """A value of the forward, in the backward.
+
+    Views are made again. So is an argument that `shard` has moved, which lets the moved copy be freed.
+    """
+    argument = argument_behind(node)
+    is_moved_argument = argument is not None and argument not in overwritten and _passes_an_annotation(node)
+    is_made_again = node.is_view or isinstance(node.op, Stream) or is_moved_argument
+    operand = _recalled(builder, node.inputs[0], overwritten) if is_made_again else node
+    builder.origin = node.origin
+    return builder.add(node.op if is_made_again else Saved(), [operand], node.type)
 
 
 def argument_behind(node: Node) -> Node | None:
@@ -106,3 +104,8 @@ def _passes_an_annotation(node: Node) -> bool:
 def returned(outputs: Sequence[Output]) -> dict[int, Node]:
     """The tensors among some outputs, by position."""
     return {n: o.value for n, o in enumerate(outputs) if isinstance(o.value, Node) and o.value.type}
+
+
+def strides_of(node: Node) -> Shape:
+    assert isinstance(node.op, InMemory)
+    return node.op.strides

@@ -48,7 +48,7 @@ class _Propagation:
 
     def _given_step(self, operation: Operation) -> Step | None:
         """For an op whose placement is not open to choice."""
-        node, tangents = operation.node, self.joint.tangents or {}
+        node, tangents = operation.node, self.joint.tangents
         match operation.op:
             case Input() if node in tangents:
                 return Step.placed(operation, self.plan.forward.outputs[tangents[node]].reduced())

@@ -9,8 +9,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-import torch
-
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import Call, Input, Node
@@ -52,10 +50,10 @@ def _is_fixed(operation: Operation) -> bool:
             return True
         case Saved():
             return argument_behind(operation.operands[0]) is not None
-        case Call(target, mutates=mutates):
-            # Every rank draws, so that the generators stay in step.
-            is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not operation.factors
-            return mutates or is_random or (not operation.factors and not all(x.type for x in operation.results))
+        case Call(mutates=mutates):
+            # Every rank draws, so that the generators stay in step, and any rank may need a number.
+            gives_a_number = not operation.factors and not all(result.type for result in operation.results)
+            return mutates or operation.is_random or gives_a_number
     return False
 
 
@@ -67,7 +65,8 @@ def _on_the_wanted_mesh(step: Step, plan: Plan, wants: Wants) -> Step:
     (mesh,) = meshes
     homes = [plan.homes[operand] for operand in operation.operands]
     is_at_hand = all(home.is_replicated and home.mesh.includes(mesh) for home in homes)
-    return Step.replicated(operation, mesh) if is_at_hand or _shows_all_of_its_source(operation.node) else step
+    computes_nothing = _shows_all_of_its_source(operation.node) or isinstance(operation.op, Saved)
+    return Step.replicated(operation, mesh) if is_at_hand or computes_nothing else step
 
 
 def _in_the_wanted_form(step: Step, axis: int, wants: Wants, reduces_sooner: bool) -> Step:

@@ -43,6 +43,8 @@ class Push:
         meshes = list(dict.fromkeys(home.mesh for _, home in homes))
         if len(meshes) < 2:
             return meshes[0] if meshes else self._constraints.everyone
+        if (destination := self._destination(operation)) in meshes:
+            return destination  # a weight's gradient is made where the weight is
 
         def bytes_moved(mesh: Mesh) -> tuple[float, float, int]:
             """Activations go to the weights, whatever their size: a stage of a pipeline is where its weights are."""
@@ -51,6 +53,22 @@ class Push:
             return of_arguments, sum(size for _, size in moved), len(mesh.ranks)
 
         return min(meshes, key=bytes_moved)
+
+    def _destination(self, operation: Operation) -> Mesh | None:
+        """The mesh that the op's result must end up on, if it goes straight there."""
+        for node in operation.results[:1]:
+            for _ in range(_LOOKAHEAD):
+                if node in self._pinned:
+                    return self._pinned[node].mesh
+                if (user := self._next_in_line(node)) is None:
+                    break
+                node = user
+        return None
+
+    def _next_in_line(self, node: Node) -> Node | None:
+        """Its only user, unless that will make a choice of its own."""
+        users = self._users[node]
+        return users[0] if len(users) == 1 and not isinstance(users[0].op, Call | Annotation) else None
 
     def _shares(self, step: Step, axis: int) -> list[Share]:
         """What the operands are now. One that comes from another mesh can arrive in any form."""
@@ -89,17 +107,17 @@ class Push:
         ranks = mesh.shape[axis]
         ahead, carried = node, share
         for _ in range(_LOOKAHEAD):
-            wanted, users = self._wanted(ahead), self._users[ahead]
+            wanted, user = self._wanted(ahead), self._next_in_line(ahead)
             if wanted and wanted.mesh == mesh:
                 return axis_cost(ahead, carried, wanted.shares[axis], ranks)
-            if len(users) != 1 or isinstance(users[0].op, Call | Annotation):
+            if user is None:
                 break
             if isinstance(carried, Cut):
-                split = operation_of(users[0]).split_from_operand(users[0].inputs.index(ahead), carried)
+                split = operation_of(user).split_from_operand(user.inputs.index(ahead), carried)
                 if split is None:
                     return axis_cost(ahead, carried, None, ranks)
                 carried = split.results[0]
-            ahead = users[0]
+            ahead = user
         return axis_cost(node, share, None, ranks) if isinstance(share, Combiner) else 0.0
 
     def _wanted(self, node: Node) -> Sharding | None:

@@ -73,5 +73,5 @@ def _dispatching(function: Function, settings: aot.Settings) -> Function:
     return cast(Function, call)
 
 
-#: What `shard` does to a DTensor outside a trace.
+#: What `shard` does outside a trace, where DTensor cannot.
 redistribute = jit(shard)

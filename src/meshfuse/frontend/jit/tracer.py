@@ -1,6 +1,5 @@
 """Tracing one call through AOTAutograd."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from meshfuse.frontend import aot
 from meshfuse.frontend.aten import annotations as annotation_ops
 from meshfuse.frontend.jit import outputs
 from meshfuse.frontend.jit.failures import FailedOp, explain_failure, reject_hidden_tensors
-from meshfuse.frontend.jit.inputs import Input, Inputs
+from meshfuse.frontend.jit.inputs import Inputs
 from meshfuse.frontend.jit.sizes import History, StandIns
 from meshfuse.frontend.jit.substitute import Substitution, is_real
 from meshfuse.frontend.mesh.annotations import recording
@@ -62,21 +61,6 @@ def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
                 discover = False
             except _DependsOnMemory:
                 exact = True
-
-
-def reaches_a_mesh(call: Call) -> bool:
-    """Whether the function calls `shard` or captures a DTensor. It is run on stand-ins, so no tensor changes."""
-    annotations: list[Location] = []
-    tensors: list[Input] = []
-    # A function that cannot be traced is on no mesh, unless it has shown one by then.
-    with compile_lock, contextlib.suppress(Exception):
-        inputs = Inputs(call.function, call.args, call.kwargs)
-        tensors, stand_ins = inputs.tensors, StandIns(inputs.tensors, History(), exact=False)
-        substitution = Substitution(inputs, stand_ins.tensors, discover=True)
-        with stand_ins.fake_mode, compiling(), substitution.active(), recording(annotations):
-            args, kwargs = substitution.swap_arguments((call.args, call.kwargs))
-            call.function(*args, **kwargs)
-    return bool(annotations) or any(given.location for given in tensors)
 
 
 class _FoundMoreInputs(Exception):

@@ -91,6 +91,9 @@ def _recorded(current: Recording, name: str, result: torch.Tensor) -> torch.Tens
 
 
 def _redistributed(x: DTensor, location: Location) -> torch.Tensor:
+    if x.device_mesh == location.mesh and location == location.reduced():
+        return x.redistribute(location.mesh, location.placements)
+    # DTensor cannot move to another mesh, nor become partial.
     from meshfuse.frontend.jit.api import redistribute  # which needs this module to trace
 
     return redistribute(x, location.mesh, location.placements)

@@ -13,7 +13,7 @@ from meshfuse.frontend.torch_internals import dtensor_spec, local_tensor, wrap_l
 from meshfuse.graph.ir import Shape, TensorType
 from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import Size
-from meshfuse.sharding.partition import dim_order
+from meshfuse.sharding.forms import dim_order
 from meshfuse.sharding.placement import Sharding
 
 _SHAPES_REMEMBERED = 64

@@ -17,12 +17,12 @@ from meshfuse.frontend.mesh.agreement import digest_of
 from meshfuse.frontend.mesh.boundary import Crossing
 from meshfuse.frontend.mesh.meshes import Location, Meshes, sharding_error
 from meshfuse.graph.interpret import interpret
-from meshfuse.graph.ir import Graph, InMemory, Node
+from meshfuse.graph.ir import Graph, InMemory, Node, Shape
 from meshfuse.graph.simplify import simplify
 from meshfuse.graph.symbolic import Size, hint
-from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned
+from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned, strides_of
 from meshfuse.sharding.partition import LocalGraphs, partition
-from meshfuse.sharding.plan import Plan
+from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.propagate import propagate
 from meshfuse.targets import generates_for
 
@@ -63,7 +63,8 @@ class MeshCompilation:
 def compile_on_mesh(
     aten: AtenGraphs, arguments: Sequence[Argument], annotations: Sequence[Location], settings: Settings
 ) -> MeshCompilation:
-    if aten.convention.needs_wrappers:
+    convention = aten.convention
+    if convention.needs_wrappers:
         raise sharding_error(
             "on a mesh, meshfuse.jit cannot repeat this function's side effects: it updates an argument that requires "
             "grad outside torch.no_grad(), changes an argument's shape or strides, or leaves grad mode switched"
@@ -75,29 +76,28 @@ def compile_on_mesh(
 
     with BugReporter(aten.forward).watching():
         forward, backward = _lowered(aten.forward), aten.backward and _lowered(aten.backward)
-        joint = join(forward, backward, aten.convention.results, aten.convention.differentiable)
+        joint = join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
         constraints = _constraints(joint, meshes, located, annotations)
         plan = propagate(joint, constraints)
         graphs = partition(joint, plan, constraints, rank)
 
-    def crossing(label: str, node: Node, strides: tuple[Size, ...], location: Location) -> Crossing:
+    def crossing(label: str, node: Node, location: Location, strides: Shape | None = None) -> Crossing:
+        strides = strides_of(node) if strides is None else strides
         return Crossing(label, node.tensor_type, strides, location, meshes.sharding(location, node.shape), rank)
 
-    inputs = {n: (arguments[n].label, node, node.op.strides) for n, node in enumerate(forward.inputs) if n in located}  # type: ignore[attr-defined]
-    outputs = {n: (node, forward.outputs[n].strides or ()) for n, node in returned(joint.forward.outputs).items()}
-    placed = {n: _result_location(node, n, plan, meshes, annotations) for n, (node, _) in outputs.items()}
+    inputs, results = forward.inputs, returned(joint.forward.outputs)
+    placed = {n: _result_location(node, plan.forward.outputs[n], meshes, annotations) for n, node in results.items()}
     return MeshCompilation(
         graphs,
         forward=_compiled(aten.forward, "forward" if backward else "inference", graphs.forward, settings),
         backward=aten.backward and graphs.backward and _compiled(aten.backward, "backward", graphs.backward, settings),
-        arguments={n: crossing(*inputs[n], located[n]) for n in inputs},
-        gradients={n: crossing(*inputs[n], located[n].reduced()) for n in inputs},
-        results={n: crossing(f"result {n}", *outputs[n], placed[n]) for n in outputs},
+        arguments={n: crossing(arguments[n].label, inputs[n], location) for n, location in located.items()},
+        gradients={n: crossing(arguments[n].label, inputs[n], location.reduced()) for n, location in located.items()},
+        results={n: crossing(f"result {n}", x, placed[n], forward.outputs[n].strides) for n, x in results.items()},
         tangents={
-            n: crossing(f"the gradient of result {n}", node, node.op.strides, placed[n].reduced())  # type: ignore[attr-defined]
-            for node, n in (joint.tangents or {}).items()
+            n: crossing(f"the gradient of result {n}", x, placed[n].reduced()) for x, n in joint.tangents.items()
         },
-        convention=aten.convention,
+        convention=convention,
         inputs_with_gradient=aten.inputs_with_gradient,
         ranks=tuple(sorted(constraints.everyone.ranks)),
         digest=_digest(aten, forward, constraints),
@@ -123,10 +123,10 @@ def _constraints(
     )
 
 
-def _result_location(node: Node, number: int, plan: Plan, meshes: Meshes, annotations: Sequence[Location]) -> Location:
+def _result_location(node: Node, sharding: Sharding, meshes: Meshes, annotations: Sequence[Location]) -> Location:
     if isinstance(node.op, Annotation):
         return annotations[node.op.number]
-    return meshes.location(plan.forward.outputs[number], node.shape)
+    return meshes.location(sharding, node.shape)
 
 
 def _compiled(module: fx.GraphModule, role: str, local: Graph, settings: Settings) -> CompiledGraph | Interpreted:

@@ -1,0 +1,86 @@
+"""The forms of each global value that one rank's graph holds. Each is made once, from the cheapest that is at hand."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from meshfuse.graph.builder import Builder, Tensor, rewrite
+from meshfuse.graph.collectives import collective_of, is_dense
+from meshfuse.graph.ir import Call, Graph, InMemory, Node, Shape
+from meshfuse.graph.layout import dense_strides, layout_of, memory_order
+from meshfuse.sharding.costs import cost
+from meshfuse.sharding.placement import Sharding
+from meshfuse.sharding.plan import Plan
+from meshfuse.sharding.transfer import move
+
+
+def dim_order(strides: Shape) -> list[int]:
+    """From the outermost in memory to the innermost. A broadcast has no such order, and counts as row-major."""
+    return list(range(len(strides))) if 0 in strides else memory_order(strides)
+
+
+def strides_like(strides: Shape, shape: Shape) -> Shape:
+    """A piece has no gaps, and its dims lie in memory in the same order as those of the whole."""
+    return dense_strides(shape, dim_order(strides))
+
+
+def has_strides(node: Node, strides: Shape) -> bool:
+    layout = layout_of(node)
+    return layout is not None and all(
+        extent == 1 or ours == wanted for extent, ours, wanted in zip(node.shape, layout.strides, strides)
+    )
+
+
+class Forms:
+    """A form is this rank's piece of a value in some sharding, or None if the rank is outside that mesh."""
+
+    def __init__(self, builder: Builder, plan: Plan, uses: Mapping[Node, Sequence[Sharding]], rank: int) -> None:
+        self._builder, self._plan, self._uses, self._rank = builder, plan, uses, rank
+        self._made: dict[Node, dict[Sharding, Node | None]] = {}
+        self._reasons: dict[Node, str] = {}  # by collective
+
+    def define(self, node: Node, local: Node | None) -> None:
+        home = self._plan.homes[node]
+        self._made[node] = {home: local}
+        # Terms are reduced at once, which frees them and starts the collective early. All else waits for a use.
+        for use in self._uses.get(node, ()) if home.is_partial else ():
+            self.get(node, use)
+
+    def get(self, node: Node, wanted: Sharding) -> Node | None:
+        made = self._made[node]
+        if node.type is None:
+            return made[self._plan.homes[node]]
+        if wanted not in made:
+            if all(cost(node, form, wanted) for form in made):
+                self._make_fuller_form(node, wanted)
+            made[wanted] = self._make(node, min(made, key=lambda form: cost(node, form, wanted)), wanted)
+        return made[wanted]
+
+    def with_reasons(self, graph: Graph) -> Graph:
+        """The finished graph, in which a collective that only the lack of a rule made necessary says so."""
+
+        def explained(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+            if node not in self._reasons or not isinstance(node.op, Call):
+                return None
+            collective = replace(node.op.target, reason=self._reasons[node])
+            return builder.add(replace(node.op, target=collective), inputs, None)
+
+        return rewrite(graph, explained) if self._reasons else graph
+
+    def _make_fuller_form(self, node: Node, wanted: Sharding) -> None:
+        """If another use needs a form that `wanted` is only a slice of, one collective serves both."""
+        for use in self._uses.get(node, ()):
+            if not use.is_partial and cost(node, use, wanted) == 0 < cost(node, wanted, use):
+                self.get(node, use)
+                return
+
+    def _make(self, node: Node, source: Sharding, wanted: Sharding) -> Node | None:
+        builder, piece, first_new = self._builder, self._made[node][source], len(self._builder.nodes)
+        moved = move(builder, piece and Tensor(builder, piece), node.tensor_type, source, wanted, self._rank)
+        collectives = [new for new in builder.nodes[first_new:] if collective_of(new)]
+        if node.base in self._plan.reasons:
+            self._reasons.update(dict.fromkeys(collectives, self._plan.reasons[node.base]))
+        if moved and collectives and isinstance(node.op, InMemory) and not is_dense(node):
+            # What arrives is row-major, and a library call may rely on which dim is innermost.
+            strides = strides_like(node.op.strides, moved.shape)
+            moved = moved if has_strides(moved.node, strides) else moved.stored(strides)
+        return moved and moved.node
