@@ -15,7 +15,7 @@ from meshfuse.graph.primitives import PRIMITIVES
 
 _OF_TWO = ("atan2", "copysign", "hypot", "pow")
 PRIMITIVE_FUNCTIONS = {
-    name: each.reference for name, each in PRIMITIVES.items() if each.aten or name in ("pow", "lgamma")
+    name: each.reference for name, each in PRIMITIVES.items() if each.aten or name in ("erfc", "lgamma", "pow")
 }
 ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
@@ -29,6 +29,7 @@ _REFERENCES = {
     "gelu_tanh": lambda x: x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
 }
 FUNCTIONS = PRIMITIVE_FUNCTIONS | ACTIVATIONS
+_LEAST_ARGUMENT = -3  # of an activation in float32: further left, eager's own error grows without bound
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -56,7 +57,10 @@ def measure(target, dtype, count=2**16):
     y = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
 
     def apply_all(x, y, functions=FUNCTIONS):
-        return {name: function(x, y) if name in _OF_TWO else function(x) for name, function in functions.items()}
+        operands = dict.fromkeys(_OF_TWO, (x, y))
+        if dtype == torch.float32:
+            operands |= dict.fromkeys(ACTIVATIONS, (x.clamp(min=_LEAST_ARGUMENT),))
+        return {name: function(*operands.get(name, (x,))) for name, function in functions.items()}
 
     with generating_for(target):
         assert meshfuse.explain(apply_all, x, y).fallbacks == []

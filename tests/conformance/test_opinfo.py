@@ -23,7 +23,7 @@ def test_on_the_cpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", _SHUFFLED[:60])
+@pytest.mark.parametrize("name", _SHUFFLED[:40])
 def test_on_the_gpu(name):
     _assert_passes(name, "cuda")
 

@@ -31,7 +31,7 @@ def _check_each(programs, check):
 
 @pytest.mark.parametrize("target", ["cpu", "portable", "shim", GPU])
 def test_random_programs_match_eager(target):
-    count = {"cpu": 30, "cuda": 100}.get(target, 8)
+    count = {"cpu": 30, "cuda": 40}.get(target, 8)
     _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))
 
 

@@ -104,3 +104,21 @@ def check_table(target, expressions, agree=same_bits, on_host=(), **operands):
     assert not any(differences), "\n".join(filter(None, differences))
     assert report.fallbacks + report.library_calls == [], report.fallbacks
     return report
+
+
+def _with_gradients(function, *args):
+    result = function(*args)
+    seed = sample(*result.shape, dtype=torch.bfloat16, seed=9).to(result)
+    return [result, *torch.autograd.grad(result, args, seed)]
+
+
+def check_gradients(target, function, *args):
+    """The result and every gradient are generated, and are as near to those in float64 as eager's are."""
+    args = [x.to(device_of(target)).requires_grad_() for x in args]
+    with generating_for(target):
+        report = meshfuse.explain(function, *args)
+        actual = _with_gradients(meshfuse.jit(function), *args)
+    expected, precise = _with_gradients(function, *args), _with_gradients(function, *in_float64(args))
+    verdicts = list(map(is_as_accurate, actual, expected, precise))
+    assert all(verdicts), verdicts
+    assert report.fallbacks + report.backward.fallbacks == []

@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance.compare import in_float64, is_as_accurate
-from harness import check, device_of, generating_for, on_devices, on_targets
-from ops.tables import as_accurate, check_table, over_dtypes, sample
+from harness import check, on_devices, on_targets
+from ops.tables import as_accurate, check_gradients, check_table, over_dtypes, sample
 
 import meshfuse
 
@@ -30,12 +29,6 @@ def _labels(x):
     return labels.masked_fill(labels == 7, -100)
 
 
-def _with_gradients(function, *args):
-    result = function(*args)
-    seed = sample(*result.shape, dtype=torch.bfloat16, seed=9).to(result)
-    return [result, *torch.autograd.grad(result, args, seed)]
-
-
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     ("target", "dtype"),
@@ -47,15 +40,9 @@ def _with_gradients(function, *args):
     ids=str,
 )
 def test_forward_and_backward_are_as_accurate_as_eager(target, dtype, layer):
-    function, shapes = LAYERS[layer], ((35, CLASSES), (CLASSES,), (CLASSES,))
-    args = [sample(*shape, dtype=dtype, seed=seed).div(3) for seed, shape in enumerate(shapes)]
-    args = [x.to(device_of(target)).requires_grad_() for x in args]
-    with generating_for(target):
-        report = meshfuse.explain(function, *args)
-        actual = _with_gradients(meshfuse.jit(function), *args)
-    expected, precise = _with_gradients(function, *args), _with_gradients(function, *in_float64(args))
-    assert list(map(is_as_accurate, actual, expected, precise)) == [True] * 4
-    assert report.fallbacks + report.backward.fallbacks == []
+    shapes = (35, CLASSES), (CLASSES,), (CLASSES,)
+    args = [sample(*shape, dtype=dtype, seed=seed) / 3 for seed, shape in enumerate(shapes)]
+    check_gradients(target, LAYERS[layer], *args)
 
 
 @on_targets

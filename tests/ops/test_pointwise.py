@@ -1,12 +1,13 @@
 import pytest
 import torch
-from harness import check, on_devices, on_every_processor, on_targets
+from harness import on_devices, on_every_processor, on_targets
 from ops.tables import (
     FLOAT8,
     FLOATS,
     INTEGERS,
     ORDINARY,
     as_accurate,
+    check_gradients,
     check_table,
     edge_values,
     over_dtypes,
@@ -85,7 +86,7 @@ def test_integer_quotients(target, dtype):
     x, y = pairs(dtype).values()
     overflows = (x == torch.iinfo(dtype).min) & (y == -1)  # eager dies of it
     operands = {"x": x, "y": y.masked_fill((y == 0) | overflows, 5)}
-    check_table(target, [*_each(QUOTIENTS, "y", 7, -4), "x ** 3"], **operands)
+    check_table(target, [*_each(QUOTIENTS, "y", 7, -4, 16), "x ** 3"], **operands)
 
 
 @on_devices
@@ -156,9 +157,9 @@ def test_composite_ops_are_as_accurate_as_eager(target, dtype):
 @over_dtypes(torch.float32, torch.bfloat16)
 def test_gradients_of_activations(target, dtype):
     def activations(*xs):
-        return [eval(each, {"F": torch.nn.functional, "x": x}) for each, x in zip(ACTIVATIONS, xs, strict=True)]
+        return torch.stack([eval(each, {"F": torch.nn.functional, "x": x}) for each, x in zip(ACTIVATIONS, xs)])
 
-    check(target, activations, *(sample(100, dtype=dtype).div(3).requires_grad_() for _ in ACTIVATIONS))
+    check_gradients(target, activations, *(sample(100, dtype=dtype) / 3 for _ in ACTIVATIONS))
 
 
 @pytest.mark.parametrize(

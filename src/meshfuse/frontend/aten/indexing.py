@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from meshfuse.frontend.aten.dtypes import STORABLE
+from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph.builder import Tensor, broadcast_shapes
 from meshfuse.graph.ir import Gather, Scatter, Shape, looked_up, positions
@@ -54,7 +54,11 @@ def gather(site: Site, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = F
     return site.builder.tensor(Gather(_along(dim, x, site.shape), wraps=False), [x, index], site.type)
 
 
-@lowers(aten.scatter.src, aten.scatter.value, when=_has_same_rank, converts_numbers=True)
+def _can_scatter(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return _has_same_rank(x, *args, **kwargs) and (x.is_cuda or x.dtype in ORDINARY)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, when=_can_scatter, dtypes=STORABLE, converts_numbers=True)
 def scatter(site: Site, x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     if 0 in index.shape:
         return x

@@ -37,7 +37,7 @@ def neg(site: Site, x: Tensor) -> Tensor:
     return -x
 
 
-@lowers(aten.abs.default, dtypes=NUMBERS)
+@lowers(aten.abs.default, when=lambda x: x.is_cuda or x.dtype != torch.bool)
 def absolute(site: Site, x: Tensor) -> Tensor:
     return abs(x)
 
@@ -74,10 +74,16 @@ def nextafter(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return site.wide(a).map(P.nextafter, site.wide(b))
 
 
-@lowers(aten.lgamma.default, dtypes=FLOATS)
-def lgamma(site: Site, x: Tensor) -> Tensor:
-    """In float32, the libraries lose their relative accuracy near its zeros."""
-    return x.to(site.dtype).to(torch.float64).map(P.lgamma)
+def _register_in_float64(op: Any, primitive: Primitive) -> None:
+    """For the functions whose float32 versions in libm or CUDA are off by more than 4 ulp."""
+
+    @lowers(op, dtypes=FLOATS)
+    def lower(site: Site, x: Tensor) -> Tensor:
+        return x.to(site.dtype).to(torch.float64).map(primitive)
+
+
+_register_in_float64(aten.erfc.default, P.erfc)
+_register_in_float64(aten.lgamma.default, P.lgamma)
 
 
 @lowers(aten.maximum.default, aten.clamp_min, converts_numbers=True)
