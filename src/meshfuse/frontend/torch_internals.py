@@ -159,7 +159,7 @@ def dtensor_spec(
 
 def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     """`DTensor.from_local`, without its checks and its autograd.Function."""
-    return DTensor(local, spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # its __init__ does nothing, slowly
 
 
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
