@@ -2,6 +2,7 @@
 
 from meshfuse import progress
 from meshfuse.fusion.nesting import reduce_rows_first
+from meshfuse.fusion.padding import pad_matmuls
 from meshfuse.fusion.sweep import Fusion, fuse
 from meshfuse.graph.collectives import loop_of
 from meshfuse.graph.ir import Graph
@@ -43,4 +44,4 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
 
 
 def _fuse(graph: Graph) -> Fusion:
-    return start_collectives_early(fuse(verify(plan_memory(reduce_rows_first(graph)))))
+    return start_collectives_early(fuse(verify(plan_memory(reduce_rows_first(pad_matmuls(graph))))))

@@ -186,3 +186,8 @@ def test_every_half_rounds_to_float8_as_in_eager(target, dtype):
 def test_a_loss_shares_the_kernel_of_its_softmax(target):
     report = check(target, lambda x, y: (x.log_softmax(-1) * y).sum(), randn(30, 500).double(), randn(30, 500).double())
     assert report.kernels[1].nbytes == 31 * 8
+
+
+@on_targets
+def test_rows_of_several_short_runs(target):
+    check(target, lambda x: x.sum((0, 2)), whole_numbers(6, 300, 10), exact=True)

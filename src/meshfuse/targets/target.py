@@ -76,6 +76,10 @@ class Target(Protocol):
     def alignment(self) -> int:
         """Bytes that a pointer must be a multiple of for the usual variant."""
 
+    @property
+    def matmul_alignment(self) -> int:
+        """Bytes that each row of a matrix must start at a multiple of, for the library's fast kernels."""
+
     def lanes(self, kernel: Kernel) -> int:
         """The width of vector that suits the kernel."""
 

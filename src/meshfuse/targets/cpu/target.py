@@ -101,6 +101,7 @@ class _Details:
 class CpuTarget:
     processor: Processor
     alignment = 64
+    matmul_alignment = 1
 
     @classmethod
     def of_host(cls) -> Self:

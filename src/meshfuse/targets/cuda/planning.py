@@ -4,9 +4,9 @@ from functools import partial
 
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.axes import unroll_tiny_axes
-from meshfuse.kernel.ir import Kernel, extent_of, stride_along
+from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
-from meshfuse.kernel.scalars import Load, Reduction
+from meshfuse.kernel.scalars import Load, Reduction, axes_of
 from meshfuse.kernel.split import carry_columns, split_rows
 from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.schedules import (
@@ -111,19 +111,32 @@ def _has_fixed_rows(kernel: Kernel) -> bool:
     return all(isinstance(axis.extent, int) for axis in kernel.reduced)
 
 
+def _stored_lanes(kernel: Kernel, lanes: int) -> int:
+    """The widest vector that is stored whole. Stored lane by lane, it would leave each warp's writes far apart."""
+    inner = kernel.axes[-1]
+    for store in kernel.stores:
+        is_dense = not axes_of(store.offset - flat_position(kernel.axes))
+        if stride_along(store, inner) == 1:
+            start = store.offset - (flat_position(kernel.axes) if is_dense else inner)
+            lanes = _dividing(lanes if is_dense else _dividing(lanes, inner.extent), start)
+    return lanes
+
+
 def _map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles | SharedTiles:
     if not kernel.axes:
         return Map(1, 1, WARP)
     lanes = widest_lanes(kernel)
     if across := crosswise_axes(kernel):
-        lanes = _dividing(_dividing(min(lanes, 8), kernel.axes[-1].extent), extent_of(across))
+        aligned = _dividing(_dividing(lanes, kernel.axes[-1].extent), extent_of(across))
         staged_bytes = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across))
-        if lanes >= 4 or staged_bytes > 16:
-            return Tiles(lanes, across, (8, 32) if lanes == 8 else (16, 16))
-        return SharedTiles(across, 64, 4)
+        if aligned < 4 and staged_bytes <= 16:
+            return SharedTiles(across, 64, 4)
+        side = min(aligned if aligned >= 4 else lanes, 8)
+        return Tiles(side, across, (8, 32) if side == 8 else (16, 16))
+    stored = _stored_lanes(kernel, lanes)
     is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * 16
-    unroll = _power_of_two(_ceil_div(BYTES_PER_BLOCK, _element_bytes(kernel) * lanes * BLOCK))
-    return Map(lanes, min(unroll, 2) if is_large else 1, BLOCK)
+    unroll = _power_of_two(_ceil_div(BYTES_PER_BLOCK, _element_bytes(kernel) * stored * BLOCK))
+    return Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)
 
 
 def _row_lanes(kernel: Kernel) -> tuple[int, bool]:
@@ -171,6 +184,8 @@ def _staged(kernel: Kernel, most_items: int = 32, threads: int = 128) -> Rows | 
     """For short rows that start misaligned."""
     length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
     if not isinstance(length, int) or length > LONGEST_STAGED_ROW or _has_whole_vectors(kernel) or not kernel.parallel:
+        return None
+    if kernel.axes != (*kernel.parallel, *kernel.reduced):
         return None
     widest = widest_lanes(kernel)
     lanes = _dividing(widest, kernel.axes[-1].extent)

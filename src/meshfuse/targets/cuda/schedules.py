@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from meshfuse.graph.symbolic import Axis, Size
-from meshfuse.kernel.ir import Access, Kernel, stride_along
+from meshfuse.kernel.ir import Access, Kernel, Store, stride_along
 
 WARP = 32
 LARGEST_TEAM = 512
@@ -130,5 +130,6 @@ class Geometry:
 
 
 def leading_access(kernel: Kernel) -> Access | None:
-    """The access whose alignment a row is peeled for."""
-    return next((access for access in kernel.streams if stride_along(access, kernel.axes[-1]) == 1), None)
+    """The access whose alignment a row is peeled for. A misaligned store costs far more than a misaligned load."""
+    contiguous = [access for access in kernel.streams if stride_along(access, kernel.axes[-1]) == 1]
+    return max(contiguous, key=lambda access: isinstance(access, Store), default=None)

@@ -39,7 +39,8 @@ class Stage:
 
 
 def dense_accesses(kernel: Kernel) -> list[Access]:
-    position = flat_position(kernel.axes)
+    """Those whose rows lie end to end."""
+    position = flat_position((*kernel.parallel, *kernel.reduced))
     return [access for access in kernel.accesses if access.offset == position and access.mask is TRUE]
 
 

@@ -23,7 +23,7 @@ from meshfuse.targets.target import Plan, Source, Variant
 class CudaTarget:
     gpu: Gpu
     device_index: int = 0
-    alignment = VECTOR_BYTES
+    alignment = matmul_alignment = VECTOR_BYTES
 
     @classmethod
     def of_device(cls, device: torch.device) -> Self:

@@ -1,0 +1,31 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import GPU, check
+
+
+def signs(*shape):
+    """Sparse enough that every sum is exact in bfloat16."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return (
+        torch.randint(-1, 2, shape, generator=generator) * (torch.rand(shape, generator=generator) < 0.1)
+    ).bfloat16()
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+@pytest.mark.parametrize("k, n", [(1024, 1001), (1003, 1001)])
+def test_a_misaligned_linear_is_padded_in_all_three_products(target, k, n):
+    def function(x, weight, bias, scale):
+        y = F.linear(x, weight, bias)
+        gradient = y.sign() * scale
+        return y, gradient @ weight, gradient.T @ x
+
+    report = check(target, function, signs(1100, k), signs(n, k), signs(n), signs(n), exact=True)
+    calls = [line for line in report.host_program.splitlines() if "mm(" in line]
+    assert len(calls) == 3
+    assert not any("1001" in call or "1003" in call for call in calls)
+
+
+@pytest.mark.parametrize("target", ["cpu", "shim"])
+def test_a_small_matmul_is_left_alone(target):
+    assert check(target, torch.mm, signs(30, 41), signs(41, 17), exact=True).kernels == []
