@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from meshfuse.frontend import aot, direct, warm_start
+from meshfuse.frontend.attention import densify_masks
 from meshfuse.frontend.compiled_graph import Runner
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
@@ -49,11 +50,16 @@ def backend(
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
+    densify_masks(module)
     compilation = warm_start.load_or_compile(module, inputs, settings)
+    if not _has_plain_interface(module):
+        return compilation.run
     # Training stays with AOTAutograd's own autograd.Function, which compiled autograd and DDP look inside.
-    if compilation.backward is None and _has_plain_interface(module):
-        return direct.fastest_runner(compilation, inputs)
-    return compilation.run
+    return (
+        direct.accepting_absent_gradients(compilation)
+        if compilation.backward
+        else direct.fastest_runner(compilation, inputs)
+    )
 
 
 def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:

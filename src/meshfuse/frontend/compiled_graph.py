@@ -1,12 +1,14 @@
 """One ATen graph, taken through the compiler."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from meshfuse.errors import InternalError, MeshfuseError
+from meshfuse.frontend.absent_gradients import tangents_that_may_be_absent
 from meshfuse.frontend.aten import to_graph
 from meshfuse.frontend.bugs import BugReporter
 from meshfuse.frontend.convention import is_tangent
@@ -16,7 +18,9 @@ from meshfuse.frontend.dump import open_dump
 from meshfuse.frontend.layouts import Contiguous, layout_of
 from meshfuse.frontend.torch_internals import autocast_disabled, is_any_autocast_enabled
 from meshfuse.graph.ir import Graph
+from meshfuse.host.zeros import can_omit, omitting
 from meshfuse.pipeline import compile_graph
+from meshfuse.program import Program
 from meshfuse.report import Report
 
 # Takes the arguments as one list, and empties it.
@@ -51,6 +55,22 @@ class CompiledGraph:
             warn_not_captured(self._program.capture_obstacle)
         elif self._replay:
             self.run = Replayer(self._program.run, self._replay, self._program.mutated_inputs)
+
+    def can_omit(self, position: int) -> bool:
+        return can_omit(self._program.host, position)
+
+    def omitting(self, positions: tuple[int, ...]) -> "CompiledGraph":
+        """A variant that takes None for these arguments, and computes as if they were zeros."""
+        program, replay = self._program, self._replay
+        with self._bugs.watching():
+            program = Program(
+                omitting(program.host, positions), program.capture_obstacle, program.mutated_inputs, False
+            )
+        if replay:
+            replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in positions))
+        variant = CompiledGraph.__new__(CompiledGraph)
+        variant.__setstate__((program, self._bugs, replay))
+        return variant
 
     @property
     def is_replayed(self) -> bool:
@@ -100,6 +120,11 @@ class CompiledBackward:
         gradients = module.graph.output_node().args[0]
         self.inputs_without_gradient = [position for position, node in enumerate(gradients) if node is None]  # type: ignore[arg-type]
 
+        self.optional_tangents = tangents_that_may_be_absent(module)
+        large = [tangent.position for tangent in self.optional_tangents if tangent.is_large and not self.has_failed]
+        self._omissible = {position for position in large if self.graph().can_omit(position)}
+        self._variants: dict[tuple[int, ...], CompiledGraph] = {}  # by the tangents that are absent
+
         # Tangents come in any layout. Saved tensors keep theirs, unless a hook such as `save_on_cpu` packed them.
         self._layouts = []
         self.knows_tangent_layouts = True
@@ -132,9 +157,27 @@ class CompiledBackward:
         if not self._is_built:
             graph.wait()
             self._is_built = True
+        if self.optional_tangents:
+            graph = self._for_tangents_in(args)
         for position, layout in self._layouts:
-            args[position] = layout.impose(args[position])
+            if args[position] is not None:
+                args[position] = layout.impose(args[position])
         if is_any_autocast_enabled():
             with autocast_disabled():
                 return graph.run(args)
         return graph.run(args)
+
+    def _for_tangents_in(self, args: list[Any]) -> CompiledGraph:
+        """Fills in the absent tangents that the graph it returns cannot do without."""
+        graph, omitted = self.graph(), []
+        for tangent in self.optional_tangents:
+            if args[tangent.position] is not None:
+                continue
+            if tangent.position in self._omissible:
+                omitted.append(tangent.position)
+            else:
+                args[tangent.position] = tangent.zeros()
+        key = tuple(omitted)
+        if key and key not in self._variants:
+            self._variants[key] = graph.omitting(key)
+        return self._variants.get(key, graph)

@@ -15,6 +15,7 @@ from meshfuse.frontend.torch_internals import (
     set_grad_enabled,
     skip_unused_gradients,
     storage_id,
+    uses_compiled_autograd,
     view_base,
 )
 
@@ -42,6 +43,20 @@ def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
     if convention.versioned_inputs:
         run = counting_writes(run, convention.versioned_inputs)
     return run
+
+
+def accepting_absent_gradients(compilation: Compilation) -> Runner:
+    """AOTAutograd's own runner, with autograd told not to fill in zeros that the backward can do without."""
+    convention, backward, run = compilation.convention, compilation.backward, compilation.run
+    if not (backward and backward.optional_tangents) or convention.needs_wrappers or uses_compiled_autograd():
+        return run
+
+    def call(args: list[Any]) -> list[Any]:
+        results = run(args)
+        results[convention.differentiable[0]].grad_fn.set_materialize_grads(False)
+        return results
+
+    return call
 
 
 def without_autocast(run: Runner) -> Runner:
@@ -87,6 +102,7 @@ def _with_autograd(
             sizes_start = len(outputs) - convention.saved_sizes
             context.sizes = outputs[sizes_start:]
             context.save_for_backward(*map(_not_a_view, outputs[count:sizes_start]))
+            context.set_materialize_grads(not backward.optional_tangents)
             results = outputs[:count]
             for position in differentiable:
                 results[position] = _not_a_view(results[position])

@@ -176,6 +176,10 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return _native_apply.__get__(None, function)
 
 
+def uses_compiled_autograd() -> bool:
+    return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
+
+
 def skip_unused_gradients(context: Any) -> None:
     """Leave the gradients of non-differentiable outputs as None, where autograd would fill them with zeros."""
     context._materialize_non_diff_grads = False

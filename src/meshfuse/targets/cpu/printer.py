@@ -32,6 +32,7 @@ from meshfuse.targets.cpu.native import link_symbol
 from meshfuse.targets.cpu.vectors import CpuCode
 
 _SLEEF_ACCURACY = {"erfc": "_u15", "hypot": "_u05", "fmod": "", "nextafter": ""}
+_SLEEF_OVERFLOWS_EARLY = ("sinh", "cosh", "asinh", "acosh")
 
 
 def element_type(dtype: torch.dtype) -> str:
@@ -216,7 +217,8 @@ class Printer:
         dtype, lanes = operands[0].dtype, operands[0].lanes
         element, width = element_type(dtype), self.code.lanes * 4 // dtype.itemsize
         symbol = f"Sleef_{function}{element[0]}{width}{_SLEEF_ACCURACY.get(function, '_u10')}"
-        if self.code.lanes < 8 or not link_symbol(symbol):  # only x86 builds of torch export SLEEF
+        # Only x86 builds of torch export SLEEF.
+        if function in _SLEEF_OVERFLOWS_EARLY or self.code.lanes < 8 or not link_symbol(symbol):
             symbol, width = function + "f" * (dtype == torch.float32), 1
             if not link_symbol(symbol):
                 raise NotImplementedError(f"the C library has no function {symbol!r}")
