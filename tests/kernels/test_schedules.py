@@ -61,7 +61,7 @@ def test_softmax(target, shape):
 
 
 @on_targets
-@pytest.mark.parametrize("shape", [(130, 4), (37, 64), (300, 200), (21, 197), (40, 4096), (5, 40000)])
+@pytest.mark.parametrize("shape", [(130, 4), (37, 64), (300, 200), (21, 197), (40, 4096), (9, 2304), (5, 40000)])
 def test_layer_norm_with_both_kinds_of_gradient(target, shape):
     operands = [randn(*extents).double().requires_grad_() for extents in (shape, shape[1:], (1, shape[1]))]
     report = check(target, lambda x, w, b: F.layer_norm(x + 3, shape[1:], w, b[0]), *operands)

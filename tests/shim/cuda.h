@@ -53,6 +53,7 @@ T read_from_block(T* address, unsigned rank) {
   return *(T*)(shim_shared_of(rank) + ((char*)address - shared_memory));
 }
 inline void wait_for_previous_kernel() {}
+inline int opaque(int x) { return x; }
 inline void prefetch(const void*) {}
 
 inline float maximum(float a, float b) { return b > a || b != b ? b : a; }

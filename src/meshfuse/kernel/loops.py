@@ -299,7 +299,8 @@ class Code:
         self._blocks.append(_Block())
         yield counter
         body = self._blocks.pop().statements
-        self.emit(Loop(counter, first, last, stride, body, unrolled))
+        if body:
+            self.emit(Loop(counter, first, last, stride, body, unrolled))
 
     @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:

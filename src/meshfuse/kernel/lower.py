@@ -52,7 +52,8 @@ def lower_root(root: Node, name: str, placed: Mapping[Node, Placed]) -> tuple[Ke
     index = tuple(0 if extent == 1 else Axis(f"{name}_{dim}", extent) for dim, extent in enumerate(walked))
     axes = tuple(axis for axis in index if isinstance(axis, Axis))
     reduced: tuple[Axis, ...] = ()
-    mask, stored_at = TRUE, index
+    mask = TRUE
+    stored_at: Index = index
     match root.op:
         case graph.Reduce(combiner, dims, part):
             reduced = tuple(axis for dim, axis in enumerate(index) if dim in dims and isinstance(axis, Axis))
@@ -72,8 +73,8 @@ def lower_root(root: Node, name: str, placed: Mapping[Node, Placed]) -> tuple[Ke
     else:
         # A temporary is laid out like what it is computed from.
         order = in_memory_order(Kernel(axes, reduced, (Store(buffer, 0, value, kept),))).axes
-        dims = sorted(range(len(index)), key=lambda dim: order.index(index[dim]) if index[dim] != 0 else -1)
-        strides = dense_strides(root.shape, dims)
+        by_stride = sorted(range(len(index)), key=lambda dim: order.index(index[dim]) if index[dim] != 0 else -1)
+        strides = dense_strides(root.shape, by_stride)
     kernel = Kernel(axes, reduced, (Store(buffer, address(stored_at, strides), value, kept, mask),))
     return in_memory_order(split_at_reshapes(kernel)), Placed(buffer, strides)
 

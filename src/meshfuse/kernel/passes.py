@@ -99,16 +99,20 @@ def merge_passes(kernel: Kernel) -> Kernel:
         over = scalar.reduction.over
         match scalar.reduction.operands[0]:
             case Apply(P.exp | P.rough_exp, (Apply(P.sub, (x, shift)),)) if _follows_peak(shift, x, scalar.reduction):
-                state = Reduction(EXP_SUM_OF_VALUES, (x,), over)
-                return Part(state, 1) * (Part(state, 0) - shift).map(P.exp)
+                peak, total = _parts(Reduction(EXP_SUM_OF_VALUES, (x,), over))
+                return total * (peak - shift).map(P.exp)
             case Apply(P.mul, (Apply(P.sub, (x, centre)) as deviation, other)) if (
                 other is deviation and x.dtype.is_floating_point and centre.stage > x.stage and not centre.axes & over
             ):
-                count, mean, squares = (Part(Reduction(MOMENTS_OF_VALUES, (x,), over), number) for number in range(3))
+                count, mean, squares = _parts(Reduction(MOMENTS_OF_VALUES, (x,), over))
                 return squares + (mean - centre) * (mean - centre) * count
         return scalar
 
     return kernel if kernel.column_reductions else kernel.rewritten(Rewriter(replace=merged))
+
+
+def _parts(reduction: Reduction) -> list[Scalar]:
+    return [Part(reduction, number) for number in range(len(reduction.dtypes))]
 
 
 def _follows_peak(shift: Scalar, x: Scalar, reduction: Reduction) -> bool:

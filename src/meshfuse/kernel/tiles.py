@@ -6,7 +6,7 @@ A square tile, as wide as a vector, is read along the axis that suits each tenso
 from collections.abc import Callable
 
 from meshfuse.graph.symbolic import Axis, Size, hint
-from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, stride_along
+from meshfuse.kernel.ir import Access, Kernel, digits_of, extent_of, stride_along
 from meshfuse.kernel.loops import Transpose, Value
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, axes_of
@@ -62,8 +62,8 @@ def emit_tile(
     enter_across, enter_along = side(across, "across", tile[0]), side(along, "along", tile[1])
     crosswise = crosswise_accesses(kernel, across)
     loads = {load: code.array(load.dtype, lanes, lanes) for load in crosswise if isinstance(load, Load)}
-    stores = {store: code.array(store.buffer.dtype, lanes, lanes) for store in crosswise if isinstance(store, Store)}
-    with code.loop(0, lanes if loads else 0, unrolled=unrolled) as number:
+    results = {store: code.array(store.buffer.dtype, lanes, lanes) for store in kernel.stores}
+    with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_across(enter_along(outer, number), None)
         for load, array in loads.items():
             code.set(array, point.value(load), number)
@@ -72,12 +72,15 @@ def emit_tile(
     with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_along(enter_across(outer, number), None)
         point.values.update({load: code.get(array, number) for load, array in loads.items()})
-        for store, array in stores.items():
+        for store, array in results.items():
             code.set(array, point.value(store.value), number)
-        point.store([store for store in kernel.stores if store not in stores])
-    for store, array in stores.items():
-        code.emit(Transpose(array))
+    # Stores come last, so that no load has to wait for one.
+    for is_crosswise in (True, False):
+        stores = [store for store in kernel.stores if (store in crosswise) == is_crosswise]
+        for store in stores if is_crosswise else ():
+            code.emit(Transpose(results[store]))
         with code.loop(0, lanes, unrolled=unrolled) as number:
-            point = enter_across(enter_along(outer, number), None)
-            point.values[store.value] = code.get(array, number)
-            point.store([store])
+            first, second = (enter_along, enter_across) if is_crosswise else (enter_across, enter_along)
+            point = second(first(outer, number), None)
+            point.values.update({store.value: code.get(results[store], number) for store in stores})
+            point.store(stores)

@@ -50,6 +50,10 @@ __device__ inline float rough_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+__device__ inline int opaque(int x) {
+  asm("mov.b32 %0, %0;" : "+r"(x));
+  return x;
+}
 #if __CUDA_ARCH__ >= 890
 __device__ inline unsigned char saturating_float8_e4m3fn(float x) {
   unsigned short r;

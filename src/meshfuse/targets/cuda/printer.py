@@ -180,8 +180,8 @@ class _Printer:
             case Pick(result, source, first) if result.lanes == 1:
                 yield f"const {declared} = {self.lane(source, str(first)) if source else 0};"
             case Pick(result, source, first):
-                lane = f"{first} + l" if first else "l"
-                picked = self.lane(source, lane) if source else "l"
+                at = f"{first} + l" if first else "l"
+                picked = self.lane(source, at) if source else "l"
                 yield f"{declared}; LANES({result.lanes}) {result.name}.set(l, {picked});"
             case Shuffle(result, sources, chosen):
                 lanes = (self.lane(sources[at // result.lanes], str(at % result.lanes)) for at in chosen)
@@ -201,9 +201,9 @@ class _Printer:
             case Fail(condition, message):
                 yield f"LANES({condition.lanes}) assert(!{self.lane(condition)} && {json.dumps(message)});"
             case Loop(counter, start, stop, step, body, unrolled):
-                name, (first, last, stride) = counter.name, map(self.whole, (start, stop, step))
+                name, (begin, end, stride) = counter.name, map(self.whole, (start, stop, step))
                 yield "#pragma unroll" if unrolled else "#pragma unroll 1"
-                yield f"for ({C_TYPES[counter.dtype]} {name} = {first}; {name} < {last}; {name} += {stride}) {{"
+                yield f"for ({C_TYPES[counter.dtype]} {name} = {begin}; {name} < {end}; {name} += {stride}) {{"
                 yield from (*("  " + line for line in self.block(body)), "}")
             case If(condition, body):
                 yield from (f"if ({self.whole(condition)}) {{", *("  " + line for line in self.block(body)), "}")

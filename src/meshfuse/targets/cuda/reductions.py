@@ -1,11 +1,12 @@
 """The loops of the CUDA schedules that reduce."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 
 from meshfuse.graph.symbolic import Axis, ceil_div, hint
 from meshfuse.kernel.accumulate import Accumulator, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position
-from meshfuse.kernel.loops import Value
+from meshfuse.kernel.loops import Array, Value
 from meshfuse.kernel.passes import worth_keeping_on_chip
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
@@ -47,9 +48,9 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
 
     if schedule.home is Home.REGISTERS:
         assert isinstance(schedule.items, int)
-        passes_in_registers(walk, schedule.items, True, combine)
+        passes_in_registers(walk, walk.last_points(0, schedule.items) + walk.edges(), True, combine)
     else:
-        if schedule.ahead and schedule.home is Home.SHARED:
+        if schedule.home is Home.SHARED:
             with code.loop(0, code.size(schedule.items)) as item:
                 _prefetch(code, kernel, walk.point(item, False))
         kept = Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.home is Home.SHARED else None)
@@ -77,27 +78,32 @@ def staged_rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
 
 def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
     assert schedule.carriers is not None and isinstance(schedule.items, int)
-    rows, step = extent_of(kernel.parallel), schedule.carriers * schedule.rows_per_block
+    rows, step, items = extent_of(kernel.parallel), schedule.carriers * schedule.rows_per_block, schedule.items
     piece, rows_per_block = {piece_axis(schedule.carriers): code.block}, code.size(schedule.rows_per_block)
     totals = [[Accumulator(code, r, schedule.lanes) for r in kernel.column_reductions] for _ in range(schedule.items)]
     for total in (total for item in totals for total in item):
         total.clear()
-    rounds = (code.size(rows + step - 1) - code.block * rows_per_block) / code.size(step)
-    with code.loop(0, rounds) as turn:
-        number = stepped(stepped(code.y, code.block, rows_per_block), turn, code.size(step))
-        row = _row_point(code, kernel, number, rows % schedule.rows_per_block == 0, piece)
-        walk = Walk(kernel, row, schedule.lanes, code.x, schedule.team)
-        if schedule.ahead:
-            next_row = _row_point(code, kernel, number + code.size(step * schedule.ahead), False, piece)
-            for point in Walk(kernel, next_row, schedule.lanes, code.x, schedule.team).last_points(0, schedule.items):
-                _prefetch(code, kernel, point)
-        points = passes_in_registers(
-            walk, schedule.items, True, lambda s: across_team(code, s, schedule.team, turn & 1)
-        )
+    first = stepped(code.y, code.block, rows_per_block)
+
+    def walk_of(turn: Value | int, is_inside: bool = False) -> Walk:
+        row = _row_point(code, kernel, stepped(first, turn, code.size(step)), is_inside, piece)
+        return Walk(kernel, row, schedule.lanes, code.x, schedule.team)
+
+    # A block that has its SM to itself has no other to hide behind, so it loads each row a turn early.
+    early = _EarlyLoads(code, kernel if schedule.blocks_per_sm == 1 else None)
+    early.issue(walk_of(0).last_points(0, items))
+    with code.loop(0, (code.size(rows + step - 1) - code.block * rows_per_block) / code.size(step)) as turn:
+        walk = walk_of(turn, rows % schedule.rows_per_block == 0)
+        points = walk.last_points(0, items)
+        early.deliver(points)
+        early.issue(walk_of(turn + 1).last_points(0, items))
+        for point in walk_of(turn + (2 if early.loads else 1)).last_points(0, items):
+            _prefetch(code, kernel, point)
+        passes_in_registers(walk, points, True, lambda states: across_team(code, states, schedule.team, turn & 1))
         for point, item in zip(points, totals):
             for total in item:
                 total.add(state_of(total.reduction, [point], across_lanes=False))
-        _store_rows(code, kernel, row, code.x.equals(0))
+        _store_rows(code, kernel, walk.row, code.x.equals(0))
     for number, item in enumerate(totals):
         outer = Point(code, counters=piece)
         with code.borrowing_shared():
@@ -110,10 +116,37 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
     return Geometry(schedule.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
 
 
+class _EarlyLoads:
+    """Loads that are issued in one turn of a loop over rows, and used in the next."""
+
+    def __init__(self, code: CudaCode, kernel: Kernel | None) -> None:
+        self.code = code
+        self.loads = (
+            [load for load in kernel.loads if _is_direct(load) and load.axes & {*kernel.parallel}] if kernel else []
+        )
+        self.arrays: dict[tuple[int, Load], Array] = {}
+
+    def issue(self, points: Sequence[Point]) -> None:
+        for (number, point), load in itertools.product(enumerate(points), self.loads):
+            value = point.value(load)
+            if (number, load) not in self.arrays:
+                self.arrays[number, load] = self.code.array(value.dtype, value.lanes)
+            self.code.set(self.arrays[number, load], value)
+
+    def deliver(self, points: Sequence[Point]) -> None:
+        for (number, load), array in self.arrays.items():
+            points[number].values[load] = self.code.get(array)
+
+
+def _is_direct(load: Load) -> bool:
+    """Whether its address depends on nothing but the position."""
+    return load.mask is TRUE and not looked_up_in(load.offset)
+
+
 def _prefetch(code: CudaCode, kernel: Kernel, point: Point) -> None:
     """Bring what a point will read into the L2 cache, which takes no registers."""
     for load in kernel.streams:
-        if isinstance(load, Load) and load.mask is TRUE and not looked_up_in(load.offset):
+        if isinstance(load, Load) and _is_direct(load):
             place, _ = point.place(load)
             if place.offset.lanes == 1:
                 with code.when(point.inside(frozenset(kernel.axes))):
@@ -135,7 +168,7 @@ def columns(code: CudaCode, kernel: Kernel, schedule: Columns) -> Geometry:
         return down_block(code, states, schedule.across, schedule.down)
 
     if schedule.in_registers:
-        passes_in_registers(walk, schedule.unroll, False, combine)
+        passes_in_registers(walk, walk.last_points(0, schedule.unroll), False, combine)
     else:
         passes_in_loops(code, walk, schedule.unroll, Kept(code, (), None), False, combine)
     _store_rows(code, kernel, row, code.y.equals(0))

@@ -1,6 +1,6 @@
 """How a kernel's work is laid over CUDA threads.
 
-`planning.py` chooses a schedule, and `maps.py` and `reductions.py` give it meaning.
+`planning` chooses a schedule, and `maps.py` and `reductions.py` give it meaning.
 """
 
 from dataclasses import dataclass
@@ -85,7 +85,6 @@ class Rows:
     unroll: int = 1  # vectors in flight for each thread, where a row is walked in a loop
     blocks_per_sm: int = 1  # the compiler keeps to few enough registers for this many
     staged_lanes: int = 0  # rows start misaligned, so a block moves all of its own through shared memory in vectors
-    ahead: int = 0
 
     def __str__(self) -> str:
         words = [f"rows {self.home.value}, {self.team} threads to a row, {self.lanes} elements to a vector"]

@@ -10,7 +10,8 @@ from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer, axes_of
 from meshfuse.targets.cuda.launching import Module, launcher_of
 from meshfuse.targets.cuda.nvrtc import compile_cubin
-from meshfuse.targets.cuda.planning import plan_kernel, widest_lanes
+from meshfuse.targets.cuda.planning import plan_kernel
+from meshfuse.targets.cuda.planning.measures import widest_lanes
 from meshfuse.targets.cuda.schedules import (
     VECTOR_BYTES,
     Gpu,

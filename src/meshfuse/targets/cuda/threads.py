@@ -22,6 +22,7 @@ from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP,
 States = dict[Reduction, State]
 
 _MOST_WARPS = LARGEST_TEAM // WARP  # in a block
+_OPAQUE = Primitive("opaque", None, "opaque({0})")
 _SATURATING = {
     torch.float8_e4m3fn: Primitive("saturating_e4m3", None, "saturating_float8_e4m3fn({0})"),
     torch.float8_e5m2: Primitive("saturating_e5m2", None, "saturating_float8_e5m2({0})"),
@@ -48,6 +49,10 @@ class CudaCode(Code):
             return None
         if primitive is P.cast and source in (torch.float32, torch.float64) and dtype == torch.uint8:
             return operands[0].to(torch.int64).to(dtype)  # as eager does, so that a negative number wraps
+        if primitive in (P.div, P.rem) and source in (torch.int8, torch.int16):
+            # NVRTC 13.0 gets a vector of int8 wrong when it sees the divisor to be a negative power of two.
+            dividend, divisor = (operand.to(torch.int32).map(_OPAQUE) for operand in operands)
+            return dividend.map(primitive, divisor).to(dtype)
         if primitive is P.cast and source == torch.float32 and dtype in _SATURATING and self.gpu.architecture >= 89:
             return overflowing(self.compute(_SATURATING[dtype], operands, torch.uint8), operands[0], dtype)
         return through_float32(self, primitive, operands, dtype)

@@ -125,12 +125,12 @@ def passes_in_loops(
             publish(walk.row, reduction, state)
 
 
-def passes_in_registers(walk: Walk, items: int, across_lanes: bool, combine: Callable[[States], States]) -> list[Point]:
-    points, passes = walk.last_points(0, items) + walk.edges(), passes_of(walk.kernel)
+def passes_in_registers(
+    walk: Walk, points: Sequence[Point], across_lanes: bool, combine: Callable[[States], States]
+) -> None:
     for point in points:
         point.read_ahead([load for load in walk.kernel.streams if isinstance(load, Load)])
-    for one in passes:
+    for one in passes_of(walk.kernel):
         one.visit(points)
         for reduction, state in combine({r: state_of(r, points, across_lanes) for r in one.reductions}).items():
             publish(walk.row, reduction, state)
-    return points

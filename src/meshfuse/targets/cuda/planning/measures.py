@@ -1,0 +1,61 @@
+"""What all the heuristics ask about a kernel, and the numbers that they share."""
+
+from meshfuse.graph.symbolic import Size, is_multiple
+from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.scalars import Load, Reduction
+from meshfuse.targets.cuda.schedules import (
+    VECTOR_BYTES,
+)
+
+BLOCK = 256
+BLOCKS_PER_SM = 4
+BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
+VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory
+SHORTEST_PIECE = 8  # vectors per thread, below which a second launch costs more than it gains
+COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memory
+
+
+def widest_lanes(kernel: Kernel) -> int:
+    """The narrowest tensor gets 16-byte accesses, as long as the widest needs no more than two."""
+    sizes = [access.buffer.dtype.itemsize for access in kernel.streams]
+    return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes), 16 if max(sizes) == 1 else 8)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def dividing(lanes: int, extent: Size) -> int:
+    while not is_multiple(extent, lanes):
+        lanes //= 2
+    return lanes
+
+
+def loads_per_vector(kernel: Kernel, lanes: int) -> int:
+    """In 16-byte accesses."""
+    element_bytes = sum(access.buffer.dtype.itemsize for access in kernel.streams if isinstance(access, Load))
+    return max(ceil_div(element_bytes * lanes, VECTOR_BYTES), 1)
+
+
+def element_bytes(kernel: Kernel) -> int:
+    return sum(access.buffer.dtype.itemsize for access in kernel.streams)
+
+
+def in_flight(lanes: int) -> int:
+    return VECTORS_IN_FLIGHT if lanes > 2 else 2 * VECTORS_IN_FLIGHT
+
+
+def unroll_for(kernel: Kernel, lanes: int) -> int:
+    return in_flight(lanes) // (1 if loads_per_vector(kernel, lanes) <= 2 else 2)
+
+
+def state_bytes(reductions: list[Reduction]) -> int:
+    return sum(dtype.itemsize for reduction in reductions for dtype in reduction.dtypes)
+
+
+def has_whole_vectors(kernel: Kernel) -> bool:
+    return is_multiple(extent_of(kernel.axes[-1:]), widest_lanes(kernel))
