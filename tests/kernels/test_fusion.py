@@ -101,6 +101,7 @@ def test_fifty_lengths_compile_few_variants(target):
         return rms_norm(x, weight).sum(0), (x @ x.T).softmax(-1)
 
     device = device_of(target)
+    torch.compiler.reset()
     with (
         generating_for(target),
         mock.patch.object(Launchers, "_build", autospec=True, side_effect=Launchers._build) as build,

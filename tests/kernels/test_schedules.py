@@ -112,6 +112,7 @@ def test_one_program_serves_every_size(target):
         return y.softmax(-1), x.sum(0), x.mT.contiguous()
 
     device = device_of(target)
+    torch.compiler.reset()
     with generating_for(target):
         compiled = torch.compile(function, backend=meshfuse.backend, dynamic=True, fullgraph=True)
         for shape in [(5, 64), (40, 33), (3, 2), (7, 1024), (300, 130), (2, 9001), (2, 40000)]:

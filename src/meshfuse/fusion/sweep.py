@@ -15,7 +15,7 @@ from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import hint
 from meshfuse.kernel.ir import Kernel, extent_of, footprint
 from meshfuse.kernel.lower import Placed, lower_root
-from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.scalars import Buffer, Load
 
 _NEIGHBOURHOOD = 8  # how many earlier readers of a buffer are considered for a merge
 _MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging them lengthens their results' lives
@@ -194,7 +194,7 @@ class _Sweep:
             if 2 * footprint(load) > elements * load.dtype.itemsize:
                 neighbours += recent
             else:  # a dropout mask is made from a seed alone
-                neighbours += [r for r in recent if r.kernel and r.kernel.loads == [load]]
+                neighbours += [r for r in recent if r.kernel and _is_made_from(load, r.kernel, step.kernel)]
         return [other for other in dict.fromkeys(producers + neighbours) if other.kernel and other is not step]
 
     def _try_merge(self, earlier: Step, later: Step) -> None:
@@ -240,3 +240,8 @@ class _Sweep:
 
 def _device(step: Step) -> torch.device:
     return step.nodes[0].device
+
+
+def _is_made_from(load: Load, *kernels: Kernel) -> bool:
+    """Whether all of the kernels make this load, and one of them makes no other."""
+    return all(load in kernel.loads for kernel in kernels) and any(kernel.loads == [load] for kernel in kernels)
