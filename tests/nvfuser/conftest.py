@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from meshfuse.frontend.jit import dispatcher
 from meshfuse.nvfuser import DataType, FusionCache, FusionDefinition
 from meshfuse.nvfuser.pytorch_utils import python_scalar_to_nvfuser_dtype
 
@@ -51,7 +52,20 @@ def define():
 
 
 @pytest.fixture
-def check():
+def traces(monkeypatch):
+    """Grows by one each time that `jit` traces."""
+    made, trace = [], dispatcher.trace
+
+    def tracing(*args):
+        made.append(trace(*args))
+        return made[-1]
+
+    monkeypatch.setattr(dispatcher, "trace", tracing)
+    return made
+
+
+@pytest.fixture
+def check(traces):
     """Runs `{label: (definition, reference)}` as one fusion, and compares each with PyTorch.
 
     `through_pytorch` names the ATen ops that need not be generated, and None allows any.
@@ -69,6 +83,7 @@ def check():
                 assert all(axis.size in (None, size) for axis, size in zip(declared.axes, result.shape)), label
         assert next(results, None) is None
         if through_pytorch is not None:
-            assert {name.split(".")[1] for name in fd.explain(inputs).fallbacks} <= set(through_pytorch)
+            fallbacks = traces[-1].compilation.forward.report().fallbacks
+            assert {name.split(".")[1] for name in fallbacks} <= set(through_pytorch)
 
     return check

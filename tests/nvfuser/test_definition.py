@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import math
 
@@ -7,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from meshfuse import nvfuser
-from meshfuse.frontend.jit import dispatcher
 from meshfuse.nvfuser import (
     DataType,
     FusionCache,
@@ -17,14 +17,6 @@ from meshfuse.nvfuser import (
     PythonProfiler,
     pytorch_utils,
 )
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """Grows by one each time that `jit` traces."""
-    made, trace = [], dispatcher.trace
-    monkeypatch.setattr(dispatcher, "trace", lambda *args: made.append(args) or trace(*args))
-    return made
 
 
 def test_scalars_that_change_are_not_compiled_in(device, traces):
@@ -273,6 +265,13 @@ def test_looking_inside(define, device, capsys):
     for profile in (fd.profile(), profiler.profile):
         assert [each.name for each in profile.kernel_profiles] == [kernel.name, "aten.mm.default"]
         assert profile.segments == fd.segment([x]) == 2 and profile.time_ms > 0
+
+
+def test_a_report_names_the_lines_of_the_definition():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.exp(fd.define_tensor([-1])))
+        line = inspect.currentframe().f_lineno - 1
+    assert f"test_definition.py:{line}" in str(fd.explain([torch.ones(3)]))
 
 
 def test_the_older_module_has_operators_and_subclasses():

@@ -146,6 +146,22 @@ def test_an_inner_split_costs_no_communication(world):
     torch.testing.assert_close(local, mine + 1)
 
 
+@on_ranks(1, 2)
+def test_a_weight_with_an_axis_for_the_devices(world):
+    with FusionDefinition() as fd:
+        x, weight, rows = (
+            fd.define_tensor([-1, 4]),
+            fd.define_tensor([world.size, 3, 4]),
+            fd.define_scalar(DataType.Int),
+        )
+        fd.add_output(fd.ops.linear(fd.ops.slice(x, [0, 0], [rows, 4]), weight))
+        weight.set_device_mesh(DeviceMesh(range(world.size)))
+        weight.axis(0).parallelize(X)
+    x, mine = whole_numbers(world, 5, 4), whole_numbers(world, world.size, 3, 4)[world.rank]
+    for rows in (2, 3, 4):
+        torch.testing.assert_close(fd.execute([x, mine[None], rows]), [F.linear(x[:rows], mine)[None]])
+
+
 @on_ranks(4, 4)
 def test_a_mesh_with_two_axes(world):
     mesh = DeviceMesh(torch.arange(4).view(2, 2))

@@ -22,8 +22,16 @@ NUMBERS = [*REAL, *COMPLEX]
 ALL = [torch.bool, *NUMBERS]
 
 
+ON_GPU = [torch.int64, torch.bfloat16, torch.float32, torch.complex64]  # one of each kind
+
+
 def across(dtypes):
-    return pytest.mark.parametrize("dtype", dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
+    def case(device, dtype, *marks):
+        return pytest.param(device, dtype, marks=marks, id=f"{device}-{str(dtype).removeprefix('torch.')}")
+
+    cases = [case("cpu", dtype) for dtype in dtypes]
+    cases += [case("cuda", dtype, pytest.mark.gpu) for dtype in dtypes if dtype in ON_GPU]
+    return pytest.mark.parametrize(("device", "dtype"), cases, indirect=["device"])
 
 
 def wide(x):

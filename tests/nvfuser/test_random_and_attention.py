@@ -85,8 +85,8 @@ def test_attention(define, device, dtype, batch, features, keys, is_causal):
     tolerance = 16 * torch.finfo(dtype).eps if dtype.itemsize > 2 else 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(results, expected, check_dtype=False, rtol=tolerance, atol=tolerance)
     assert [x.dtype for x in results] == [dtype, torch.promote_types(dtype, torch.float32), dtype, dtype, dtype]
-    if features[0] == features[1]:
-        assert [results[place].stride() for place in (0, 2, 3, 4)] == [x.stride() for x in (q, q, k, v)]
+    assert [gradient.stride() for gradient in results[2:]] == [x.stride() for x in (q, k, v)]
+    assert results[0].stride() == q.stride() or features[0] != features[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

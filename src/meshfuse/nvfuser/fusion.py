@@ -12,6 +12,7 @@ import torch
 from meshfuse.nvfuser import printing
 from meshfuse.nvfuser.dtypes import NUMBER_DTYPES, Number, converted
 from meshfuse.nvfuser.left_out import schedules_by_hand
+from meshfuse.nvfuser.lines import called_from_here
 from meshfuse.nvfuser.values import Scalar, Step, TensorView, Val
 
 Results = TypeVar("Results", Scalar, TensorView, tuple[TensorView, ...])
@@ -106,6 +107,7 @@ class Fusion:
     def record(self, step: Step, results: Results) -> Results:
         for operand in step.inputs():
             self._require_own(operand)
+        step.compute = called_from_here(step.compute)
         step.results = list(results) if isinstance(results, tuple) else [results]
         for result in step.results:
             result.step = step

@@ -122,7 +122,7 @@ def _forward(
         seed = torch.randint(2**62, (2,)).view(torch.uint64)
         weights = weights * _dropout_factors(weights, seed, dropout)
     result = (weights @ v.to(weights.dtype)).to(q.dtype)
-    return torch.empty_like(q).copy_(result) if result.shape == q.shape else result, rows, seed, offset
+    return _laid_out_like(q, result) if result.shape == q.shape else result, rows, seed, offset
 
 
 def _backward(
@@ -154,7 +154,7 @@ def _backward(
     factors = _dropout_factors(weights, seed, dropout) if dropout else 1
     grad_scores = weights * ((grad @ wide_v.mT) * factors - (grad * result).sum(-1, keepdim=True)) * scale
     gradients = grad_scores @ wide_k, grad_scores.mT @ wide_q, (weights * factors).mT @ grad
-    return tuple(gradient.sum_to_size(x.shape).to(x.dtype) for gradient, x in zip(gradients, (q, k, v)))
+    return tuple(_laid_out_like(x, grad.sum_to_size(x.shape).to(x.dtype)) for grad, x in zip(gradients, (q, k, v)))
 
 
 def _settings(q: Tensor, dropout: Any, is_causal: Any, scale: Any) -> tuple[float, bool, float]:
@@ -172,7 +172,10 @@ def _for_flash(x: Tensor) -> Tensor:
 
 
 def _from_flash(x: Tensor, like: Tensor) -> Tensor:
-    x = x[..., : like.size(-1)].unflatten(0, like.shape[:-3])
+    return _laid_out_like(like, x[..., : like.size(-1)].unflatten(0, like.shape[:-3]))
+
+
+def _laid_out_like(like: Tensor, x: Tensor) -> Tensor:
     return x if x.stride() == like.stride() else torch.empty_like(like).copy_(x)
 
 
