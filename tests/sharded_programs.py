@@ -21,6 +21,17 @@ def attention(q, k, v, mask=None, **options):
     return F.scaled_dot_product_attention(q, k, v, None if mask is None else mask.detach(), **options)
 
 
+def whole_numbers(*shape):
+    """Small enough for their products to be exact in bfloat16."""
+    return lambda: torch.randint(-1, 2, shape).bfloat16()
+
+
+def grouped_matmuls(matrix, batch):
+    ends = torch.tensor([8, 16], dtype=torch.int32)
+    pairs = (matrix, batch), (batch, matrix), (matrix, matrix + 1)
+    return *(torch._grouped_mm(*pair, ends) for pair in pairs), torch._grouped_mm(batch, batch + 1)
+
+
 def rotate(x):
     left, right = x.chunk(2, -1)
     return torch.cat([-right, left], -1)
@@ -50,6 +61,7 @@ PROGRAMS = {
     "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), (4, 1), (4, 6), (6, 8)),
     "baddbmm": (torch.baddbmm, (4, 6), (2, 4, 5), (2, 5, 6)),
     "sum_of_products": (lambda x, a, b: x + (a @ b - 2 * (a @ b.cos())).T, (5, 4), (4, 6), (6, 5)),
+    "grouped_matmuls": (grouped_matmuls, whole_numbers(16, 16), whole_numbers(2, 16, 16)),
     "attention": (attention, (2, 6, 5, 8), (2, 6, 3, 8), (2, 6, 3, 8), (2, 1, 5, 3)),
     "grouped_attention": (lambda *xs: attention(*xs, enable_gqa=True), (3, 8, 4, 8), (3, 4, 4, 8), (3, 4, 4, 8)),
     "convolution": (F.conv2d, (3, 4, 5, 5), (6, 4, 3, 3), (6,)),

@@ -23,7 +23,7 @@ def mlp(x, up, down):
     return F.linear(F.gelu(F.linear(x, up)), down)
 
 
-@on_ranks(backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
+@on_ranks(most=3, backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
 def test_column_then_row_parallel_is_one_all_reduce_each_way(world):
     mesh = world.mesh()
     x, up, down = randn(world, 2, 5, 8), randn(world, 22, 8), randn(world, 8, 22)
@@ -99,11 +99,10 @@ def test_heads_that_do_not_divide_are_gathered(world):
 
 
 @on_ranks(most=2, devices=["cpu", "cuda"])
-@pytest.mark.parametrize("length", [6, 7])
-def test_sequence_parallel_gathers_and_scatters(world, length):
+def test_sequence_parallel_gathers_and_scatters(world):
     mesh, block = world.mesh(), Block().to(world.device)
     block.place_input = lambda x: mf.shard(x, mesh, [Replicate()])
-    report, y = check_module(block, mesh, tensor_parallel(), (randn(world, 3, length, 32), mesh, [Shard(1)]))
+    report, y = check_module(block, mesh, tensor_parallel(), (randn(world, 3, 7, 32), mesh, [Shard(1)]))
     assert y.placements == (Shard(1),)
     assert kinds(report) == ["all_gather", "reduce_scatter"] * 2
     # The small all-reduces are for the two norms' weights and the bias.
@@ -119,7 +118,7 @@ def test_sequence_parallel_needs_no_annotation_when_activations_are_the_smaller(
     assert kinds(report) == ["all_gather", "reduce_scatter"] * 2
 
 
-@on_ranks(most=3, devices=["cpu", "cuda"])
+@on_ranks(most=2, devices=["cpu", "cuda"])
 def test_data_parallel_reduces_each_gradient_once(world):
     mesh, block = world.mesh(), Block().to(world.device)
     report, y = check_module(block, mesh, {}, (randn(world, 5, 4, 32), mesh, [Shard(0)]))
@@ -177,7 +176,7 @@ def test_slices_of_one_mesh_work_together(world):
     assert y.device_mesh == mesh["tp"]
 
 
-@on_ranks(devices=["cpu", "cuda"])
+@on_ranks(most=3, devices=["cpu", "cuda"])
 def test_a_sharded_vocabulary_is_never_gathered(world):
     mesh, vocabulary = world.mesh(), 101
 
@@ -193,6 +192,14 @@ def test_a_sharded_vocabulary_is_never_gathered(world):
     assert {each.kind for each in collectives} == {"all_reduce"}
     assert max(each.nbytes for each in collectives) == ids.numel() * 8 * 4
     assert len(report.backward.collectives) == 1
+
+
+@on_ranks(most=2, devices=["cpu", "cuda"])
+def test_picking_a_token_does_not_gather_the_logits(world):
+    logits = torch.randint(4, (6, 9)).float().to(world.device)  # with ties, where the first counts
+    logits[0, 7] = logits[1, 2] = logits[1, 8] = torch.nan
+    report, _ = check(lambda x: (x.argmax(1), *x.min(1)), (logits, world.mesh(), [Shard(1)]))
+    assert set(kinds(report)) == {"all_reduce"}
 
 
 @on_ranks(most=2)

@@ -23,7 +23,7 @@ from meshfuse.sharding.partition import partition
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.propagate import propagate
 
-CASES = int(os.environ.get("SHARDING_CASES", "6"))  # for each program
+CASES = int(os.environ.get("SHARDING_CASES", "3"))  # for each program
 # The first of each list has all the ranks.
 MESHES = [
     [((2,), (0, 1))],

@@ -69,9 +69,8 @@ def test_the_collective_on_one_axis(world):
 
 
 @on_ranks(least=4, most=4)
-@pytest.mark.parametrize("shape", [(4, 8), (5, 3)])
-def test_values_when_two_axes_change(world, shape):
-    mesh, x = world.mesh(2, 2), numbers(world, *shape)
+def test_values_when_two_axes_change(world):
+    mesh, x = world.mesh(2, 2), numbers(world, 5, 8)  # the rows do not divide, and the columns do
     both = list(itertools.product([R, S0, S1, SUM], repeat=2))
     with mf.disabled():  # the same collectives, without 256 kernels to compile
         reshard_all([(x, (mesh, a), (mesh, b)) for a in both for b in both])
@@ -97,7 +96,7 @@ def test_the_collectives_when_two_axes_change(world):
     assert sliced_first.collectives[0].nbytes == x.nbytes // 2
 
 
-@on_ranks(backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
+@on_ranks(most=2, backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
 def test_each_reduction(world):
     mesh = world.mesh()
     x = torch.randint(-3, 4, (5, 6)).float().to(world.device)

@@ -70,6 +70,7 @@ class Factor:
     combiner: Combiner | None = None  # combines the pieces of a result that lacks the factor
     addends: tuple[int, ...] = ()  # operands that are added to that reduction, so one piece alone may add them
     is_looked_up: bool = False  # indices select along it, so each piece must be one range
+    granule: int = 1  # pieces must be multiples of this many elements
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Operation:
             return None
         outer = cut.outer * product(tensor.shape[dim] for dim in dims_of(factor) if dim < cut.dim)
         if factor.is_looked_up and outer != 1:
+            return None
+        if exact_quotient(tensor.shape[cut.dim], cut.outer * cut.extent * factor.granule) is None:
             return None
         if_absent = [factor.combiner if number in factor.addends else None for number in range(len(self.operands))]
         if_absent += [factor.combiner if result.type else None for result in self.results]
@@ -269,6 +272,24 @@ _contraction(aten.mm.default, "mn", self="mk", mat2="kn")
 _contraction(aten.bmm.default, "bmn", self="bmk", mat2="bkn")
 _contraction(aten.addmm.default, "mn", addend="self", self="mn", mat1="mk", mat2="kn")
 _contraction(aten.baddbmm.default, "bmn", addend="self", self="bmn", batch1="bmk", batch2="bkn")
+
+# By the ranks of its operands. The dim that the offsets run along cannot be cut.
+_GROUPED_SPELLINGS = {
+    (2, 3): ("_k", "_kn", "_n"),
+    (3, 2): ("_mk", "k_", "m_"),
+    (2, 2): ("m_", "_n", "_mn"),
+    (3, 3): ("gmk", "gkn", "gmn"),
+}
+
+
+@_rule_of(aten._grouped_mm.default)
+def _grouped_matmul(operation: Operation) -> Iterator[Factor]:
+    left, right = operation.operands[:2]
+    first, second, result = _GROUPED_SPELLINGS[len(left.shape), len(right.shape)]
+    for factor in _spelled(operation, {"self": first, "mat2": second}, [result], "k"):
+        is_a_batch = factor.operands[:2] == ((0,), (0,)) and len(left.shape) == 3
+        yield factor if is_a_batch else replace(factor, granule=16 // left.dtype.itemsize)  # it needs aligned rows
+
 
 _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,

@@ -253,5 +253,6 @@ def _reduce(reduction: Reduce, operands: Sequence[torch.Tensor]) -> torch.Tensor
     rows = [operand.movedim(reduction.dims, tuple(range(-count, 0))).flatten(-count) for operand in operands]
     if reduction.combiner in _REDUCTIONS:
         return _REDUCTIONS[reduction.combiner](rows[0])
-    find = {combiners.ARGMAX: torch.max, combiners.ARGMIN: torch.min}[reduction.combiner]
-    return rows[reduction.part].gather(-1, find(rows[0], -1, keepdim=True).indices)
+    assert isinstance(reduction.combiner, combiners.ArgExtreme)
+    found = rows[0].max(-1, keepdim=True) if reduction.combiner.largest else rows[0].min(-1, keepdim=True)
+    return rows[reduction.part].gather(-1, found.indices)

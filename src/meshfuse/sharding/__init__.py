@@ -1,16 +1,17 @@
 """From one program at global shapes to this rank's: shardings, collectives and stream loops.
 
-placement.py   meshes, and what each rank holds of a tensor
-joint.py       the forward and the backward as one graph
-propagate.py   decides where every value lives, and writes that down as plan.py's data
-push.py          forwards, from the operands, with costs.py to settle conflicts
-pull.py          backwards, from the users
-linearity.py     which ops a partial value passes through
-partition.py   builds this rank's graphs from the plan
-forms.py         each value in each sharding that is needed, made once
-reshard.py       within a mesh
-transfer.py      between meshes
-terms.py         reducing partial values
+placement.py       meshes, and what each rank holds of a tensor
+joint.py           the forward and the backward as one graph
+arg_reductions.py  argmax in a form that can be cut
+propagate.py       decides where every value lives, and writes that down as plan.py's data
+  push.py          forwards, from the operands, with costs.py to settle conflicts
+  pull.py          backwards, from the users
+  linearity.py     which ops a partial value passes through
+partition.py       builds this rank's graphs from the plan
+  forms.py         each value in each sharding that is needed, made once
+  reshard.py       within a mesh
+  transfer.py      between meshes
+  terms.py         reducing partial values
 
 These then work on one rank's graph, under torch.compile too:
 

@@ -75,7 +75,7 @@ class Forms:
 
     def _make(self, node: Node, source: Sharding, wanted: Sharding) -> Node | None:
         builder, piece, first_new = self._builder, self._made[node][source], len(self._builder.nodes)
-        moved = move(builder, piece and Tensor(builder, piece), node.tensor_type, source, wanted, self._rank)
+        moved = move(builder, Tensor(builder, piece) if piece else None, node.tensor_type, source, wanted, self._rank)
         collectives = [new for new in builder.nodes[first_new:] if collective_of(new)]
         if node.base in self._plan.reasons:
             self._reasons.update(dict.fromkeys(collectives, self._plan.reasons[node.base]))
@@ -83,4 +83,4 @@ class Forms:
             # What arrives is row-major, and a library call may rely on which dim is innermost.
             strides = strides_like(node.op.strides, moved.shape)
             moved = moved if has_strides(moved.node, strides) else moved.stored(strides)
-        return moved and moved.node
+        return moved.node if moved else None

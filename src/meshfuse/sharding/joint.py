@@ -63,8 +63,8 @@ def join(
         if node not in sources:
             builder.origin = node.origin
             renamed[node] = builder.add(node.op, [renamed[operand] for operand in node.inputs], node.type)
-        elif isinstance(sources[node], Node):
-            renamed[node] = _recalled(builder, sources[node], overwritten)
+        elif isinstance(source := sources[node], Node):
+            renamed[node] = _recalled(builder, source, overwritten)
     gradients = [replace(o, value=renamed[o.value]) if isinstance(o.value, Node) else o for o in backward.outputs]
     tangents = {renamed[node]: n for node, n in zip(backward.inputs[len(saved) :], differentiable, strict=True)}
     return JointGraph(replace(forward, outputs=outputs), symbolic, builder.finish(gradients), tangents)

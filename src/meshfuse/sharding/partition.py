@@ -172,4 +172,4 @@ class _LocalGraph:
         first = Sharding.replicated(Mesh((1,), home.mesh.ranks[:1]))
         drawn = Tensor(self._builder, piece) if piece and self._rank in first.mesh.ranks else None
         shared = move(self._builder, drawn, node.tensor_type, first, home, self._rank)
-        return shared and shared.node
+        return shared.node if shared else None

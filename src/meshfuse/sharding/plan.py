@@ -28,7 +28,7 @@ class Step:
     @staticmethod
     def placed(operation: Operation, sharding: Sharding) -> Step:
         """For an input or an identity, all of whose tensors live alike."""
-        splits = (share and Split((share,) * len(operation.operands), (share,)) for share in sharding.shares)
+        splits = (Split((share,) * len(operation.operands), (share,)) if share else None for share in sharding.shares)
         return Step(operation, sharding.mesh, tuple(splits))
 
     @staticmethod
@@ -44,10 +44,10 @@ class Step:
         return step
 
     def operand(self, number: int) -> Sharding:
-        return Sharding(self.mesh, tuple(split and split.operands[number] for split in self.splits))
+        return Sharding(self.mesh, tuple(split.operands[number] if split else None for split in self.splits))
 
     def result(self, number: int) -> Sharding:
-        return Sharding(self.mesh, tuple(split and split.results[number] for split in self.splits))
+        return Sharding(self.mesh, tuple(split.results[number] if split else None for split in self.splits))
 
     def but(self, axis: int, split: Split | None) -> Step:
         return replace(self, splits=(*self.splits[:axis], split, *self.splits[axis + 1 :]))

@@ -1,6 +1,5 @@
 """`jit` and `explain`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
@@ -16,7 +15,6 @@ from meshfuse.frontend.jit.source import MISS
 from meshfuse.frontend.jit.tracer import Call, trace
 from meshfuse.frontend.jit.unfused import Unfused
 from meshfuse.frontend.mesh.annotations import shard
-from meshfuse.frontend.mesh.compiler import Interpreted
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import is_intercepted
@@ -47,10 +45,7 @@ def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `jit(fn)(*args, **kwargs)` would run. No kernel is built, and nothing is run."""
-    compilation = trace(Call(fn, args, kwargs), History(), aot.Settings(build=False)).compilation
-    forward, backward = compilation.forward, compilation.backward
-    assert not isinstance(forward, Interpreted) and not isinstance(backward, Interpreted)
-    return dataclasses.replace(forward.report(), backward=backward.report() if backward else None)
+    return trace(Call(fn, args, kwargs), History(), aot.Settings(build=False)).report()
 
 
 def _dispatching(function: Function, settings: aot.Settings) -> Function:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from meshfuse.frontend.jit.inputs import Inputs
 from meshfuse.frontend.jit.sizes import History, StandIns
 from meshfuse.frontend.jit.substitute import Substitution, is_real
 from meshfuse.frontend.mesh.annotations import recording
-from meshfuse.frontend.mesh.compiler import Argument, MeshCompilation, compile_on_mesh
+from meshfuse.frontend.mesh.compiler import Argument, Interpreted, MeshCompilation, compile_on_mesh
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
 from meshfuse.frontend.torch_internals import TracingContext, compile_lock, compiling, storage_id, tracing
+from meshfuse.report import Report
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Trace:
     outline: outputs.Outline
     written: tuple[int, ...]  # positions in `inputs.tensors` whose sharing of memory matters
     reads_offsets: bool
+
+    def report(self) -> Report:
+        forward, backward = self.compilation.forward, self.compilation.backward
+        assert not isinstance(forward, Interpreted) and not isinstance(backward, Interpreted)
+        return replace(forward.report(), backward=backward.report() if backward else None)
 
 
 def trace(call: Call, history: History, settings: aot.Settings) -> Trace:

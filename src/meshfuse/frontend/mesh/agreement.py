@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -33,12 +34,13 @@ class Meeting:
 
     def agree_on(self, digest: str) -> None:
         self._store.set(self._key(self._rank), digest)
+        patience: timedelta = default_store().timeout  # type: ignore[attr-defined]
         try:
-            self._store.wait([self._key(rank) for rank in self._ranks], default_store().timeout)
+            self._store.wait([self._key(rank) for rank in self._ranks], patience)
         except RuntimeError as error:
             absent = [rank for rank in self._ranks if not self._store.check([self._key(rank)])]
             raise CollectiveError(
-                f"rank {self._rank} compiled a program, but ranks {absent} did not within {default_store().timeout}. "
+                f"rank {self._rank} compiled a program, but ranks {absent} did not within {patience}. "
                 "Every rank of a mesh must make the same calls, with the same shapes, strides and constants."
             ) from error
 

@@ -20,6 +20,7 @@ from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Graph, InMemory, Node, Shape
 from meshfuse.graph.simplify import simplify
 from meshfuse.graph.symbolic import Size, hint
+from meshfuse.sharding.arg_reductions import expand_arg_reductions
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned, strides_of
 from meshfuse.sharding.partition import LocalGraphs, partition
 from meshfuse.sharding.placement import Sharding
@@ -75,7 +76,7 @@ def compile_on_mesh(
     meshes, rank = Meshes([each.mesh for each in (*located.values(), *annotations)]), dist.get_rank()
 
     with BugReporter(aten.forward).watching():
-        forward, backward = _lowered(aten.forward), aten.backward and _lowered(aten.backward)
+        forward, backward = _lowered(aten.forward), _lowered(aten.backward) if aten.backward else None
         joint = join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
         constraints = _constraints(joint, meshes, located, annotations)
         plan = propagate(joint, constraints)
@@ -90,7 +91,9 @@ def compile_on_mesh(
     return MeshCompilation(
         graphs,
         forward=_compiled(aten.forward, "forward" if backward else "inference", graphs.forward, settings),
-        backward=aten.backward and graphs.backward and _compiled(aten.backward, "backward", graphs.backward, settings),
+        backward=_compiled(aten.backward, "backward", graphs.backward, settings)
+        if aten.backward and graphs.backward
+        else None,
         arguments={n: crossing(arguments[n].label, inputs[n], location) for n, location in located.items()},
         gradients={n: crossing(arguments[n].label, inputs[n], location.reduced()) for n, location in located.items()},
         results={n: crossing(f"result {n}", x, placed[n], forward.outputs[n].strides) for n, x in results.items()},
@@ -106,7 +109,7 @@ def compile_on_mesh(
 
 def _lowered(module: fx.GraphModule) -> Graph:
     # Ops must be ours to have factor rules, also on a device where they will then be interpreted.
-    return simplify(to_graph(module, on_any_device=True))
+    return expand_arg_reductions(simplify(to_graph(module, on_any_device=True)))
 
 
 def _constraints(
