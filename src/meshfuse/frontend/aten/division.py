@@ -76,11 +76,7 @@ def _divide_integers(site: Site, a: Operand, b: Operand) -> tuple[Tensor, Tensor
     """The quotient rounded toward zero, the remainder, and the divisor."""
     dividend, divisor = site.as_tensor(a, site.dtype), site.as_tensor(b, site.dtype)
     if divisor.constant is not None and divisor.constant not in (0, -1):
-        if site.dtype != torch.int8:
-            return dividend / divisor, dividend.map(P.rem, divisor), divisor
-        # NVRTC's code for packed bytes over a power of two lets in a neighbour's bits. Floats divide bytes exactly.
-        quotient = (dividend.to(torch.float32) / divisor.to(torch.float32)).to(torch.int8)
-        return quotient, dividend - quotient * divisor, divisor
+        return dividend / divisor, dividend.map(P.rem, divisor), divisor
     if site.on_cuda:
         safe = divisor.unless(divisor.equals(0), 1)
     else:
