@@ -531,3 +531,11 @@ def test_a_scalar_tensor_as_an_index_is_read_at_each_call(programs):
     for i in map(torch.tensor, (2, -1)):
         torch.testing.assert_close(compiled(x, i, rows), pick(x, i, rows))
     assert len(programs) == 1
+
+
+def test_a_side_effect_that_only_the_backward_has():
+    x = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(run(x).abs().sum(), x) for run in (jit(torch.linalg.eigvals), torch.linalg.eigvals)
+    ]
+    torch.testing.assert_close(*gradients)

@@ -58,13 +58,13 @@ def splits_of(operation):
     return {split: extent for split, extent in found.items() if split}
 
 
-def run_piece(operation, split, span, is_first, values):
+def run_piece(operation, split, span, has_the_addend, values):
     builder, operands = Builder(), []
     for number, (node, share) in enumerate(zip(operation.operands, split.operands)):
         x = Tensor(builder, builder.add(Input(values[node].stride(), number), [], node.type))
         if isinstance(share, Cut):
             x = take_piece(x, {share: span})
-        operands.append(neutral_like(x, share) if isinstance(share, Combiner) and not is_first else x)
+        operands.append(neutral_like(x, share) if isinstance(share, Combiner) and not has_the_addend else x)
     results = rebuild_for_piece(builder, operation, [x.node for x in operands], [(split, span)])
     return interpret(builder.finish(list(map(Output, results))), [values[node] for node in operation.operands])
 
@@ -88,7 +88,7 @@ def test_pieces_add_up_to_the_whole(name):
         for operation in operations(graph):
             for split, extent in splits_of(operation).items():
                 spans = chunks(Span(0, extent), 3)  # uneven for most extents, and with an empty piece for some
-                pieces = [run_piece(operation, split, span, span is spans[0], values) for span in spans]
+                pieces = [run_piece(operation, split, span, span is spans[-1], values) for span in spans]
                 for result, share, parts in zip(operation.results, split.results, zip(*pieces)):
                     if result.type:
                         actual = recombined(parts, share, result.shape)

@@ -279,3 +279,5 @@ def test_an_op_with_no_rule_gathers_and_the_report_says_so(world):
     assert kinds(report) == ["all_gather"] * 2
     assert re.search(r"linalg_inv\S* has no sharding rule", str(report))
     assert re.search(r"cumsum\S* has no sharding rule for dim 0", str(report))
+    # Its backward checks for errors, as the inverse's forward does, and it is complex inside.
+    check(lambda x: torch.linalg.eigvals(x).abs().sum(), (x.double().requires_grad_(), world.mesh(), [Shard(0)]))

@@ -23,12 +23,13 @@ class Convention:
     mutated_inputs: tuple[int, ...]
     versioned_inputs: tuple[int, ...]  # the mutated ones that autograd must hear about
     needs_wrappers: bool
+    has_effects: bool  # a token is threaded through its ops with side effects, if only in the backward
 
     @staticmethod
     def read(metadata: ViewAndMutationMeta, forward: fx.GraphModule) -> "Convention":
         inputs, results = metadata.input_info, metadata.output_info
         needs_wrappers = (
-            len(forward.graph.find_nodes(op="placeholder")) != len(inputs)  # as with effect tokens
+            len(forward.graph.find_nodes(op="placeholder")) != len(inputs)
             or any(result.output_type not in _FRESH for result in results)
             or any(given.mutation_type == MutationType.MUTATED_OUT_GRAPH for given in inputs)
             or metadata.grad_enabled_mutation is not None
@@ -46,8 +47,9 @@ class Convention:
             ),
             versioned_inputs=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
             needs_wrappers=needs_wrappers,
+            has_effects=bool(metadata.tokens or metadata.num_backward_tokens),
         )
 
 
 def is_tangent(placeholder: fx.Node) -> bool:
-    return placeholder.name.startswith("tangents")
+    return placeholder.name.startswith("tangents") and not placeholder.name.startswith("tangents_token")

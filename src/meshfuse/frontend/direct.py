@@ -26,7 +26,7 @@ def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
     The caller's guards see to that, so each layer is chosen here, once, and most calls need none.
     """
     convention, backward = compilation.convention, compilation.backward
-    if convention.needs_wrappers or (backward and not backward.knows_tangent_layouts):
+    if convention.needs_wrappers or convention.has_effects or (backward and not backward.knows_tangent_layouts):
         return compilation.run
     storages = [storage_id(value) for value in inputs if isinstance(value, torch.Tensor)]
     if convention.mutated_inputs and len(set(storages)) < len(storages):

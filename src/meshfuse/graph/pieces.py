@@ -177,7 +177,8 @@ def _call(
 ) -> list[Node]:
     op = operation.op
     assert isinstance(op, Call)
-    if is_empty:  # many library kernels reject an empty tensor
+    # Many library kernels reject an empty tensor. These two take one, and still have their addend to add.
+    if is_empty and op.target not in (aten.addmm.default, aten.baddbmm.default):
         return [
             _of_no_elements(builder, op, operands, result, type) if type else _none(builder, result)
             for result, type in zip(operation.results, types)
@@ -197,12 +198,15 @@ def _call(
 
 
 def _of_no_elements(builder: Builder, op: Call, operands: Sequence[Node], result: Node, type: TensorType) -> Node:
-    """Zeros, but for a convolution's bias, whose gradient is the same with no input channels."""
+    """Zeros, except that a convolution with no input channels still has its bias, and the bias its gradient."""
     assert isinstance(result.op, Result)
-    if op.target is not aten.convolution_backward.default or result.op.path != (2,) or 0 in type.shape:
-        return _zeros(builder, type, in_memory=True)
-    grad = Tensor(builder, operands[0]).widened()
-    return grad.reduce(SUM, [0, *range(2, grad.rank)]).reshape(type.shape).to(type.dtype).stored().node
+    if 0 not in type.shape and op.target is aten.convolution.default and len(operands) == 3:
+        bias = Tensor(builder, operands[2])
+        return bias.reshape(bias.shape + (1,) * (len(type.shape) - 2)).expand(type.shape).stored().node
+    if 0 not in type.shape and op.target is aten.convolution_backward.default and result.op.path == (2,):
+        grad = Tensor(builder, operands[0]).widened()
+        return grad.reduce(SUM, [0, *range(2, grad.rank)]).reshape(type.shape).to(type.dtype).stored().node
+    return _zeros(builder, type, in_memory=True)
 
 
 def _nothing() -> None:
