@@ -162,6 +162,23 @@ def test_a_weight_with_an_axis_for_the_devices(world):
         torch.testing.assert_close(fd.execute([x, mine[None], rows]), [F.linear(x[:rows], mine)[None]])
 
 
+@on_ranks(2, 2)
+@pytest.mark.parametrize("is_row_parallel", [False, True])
+def test_grouped_mm_is_cut_like_a_matmul(world, is_row_parallel):
+    mesh = DeviceMesh([0, 1])
+    with FusionDefinition() as fd:
+        x, experts = (fd.define_tensor(shape, dtype=DataType.BFloat16) for shape in ([-1, 32], [2, 32, 32]))
+        fd.add_output(fd.ops.grouped_mm(x, experts, fd.define_tensor([2], dtype=DataType.Int32)))
+        cut(experts, mesh, 1 if is_row_parallel else 2)
+        if is_row_parallel:
+            cut(x, mesh, 1)
+    x, experts = (whole_numbers(world, *shape).sign().bfloat16() for shape in ((16, 32), (2, 32, 32)))
+    shards = [*map(shard_tensor, (x, experts, torch.tensor([8, 16]).int()), fd.fusion.inputs())]
+    expected = torch.cat([x[:8] @ experts[0], x[8:] @ experts[1]])
+    assert torch.equal(fd.execute(shards)[0], expected if is_row_parallel else mesh.shard_tensor(expected, 1))
+    assert kinds(fd.explain(shards)) == (["all_reduce"] if is_row_parallel else [])
+
+
 @on_ranks(4, 4)
 def test_a_mesh_with_two_axes(world):
     mesh = DeviceMesh(torch.arange(4).view(2, 2))
@@ -323,4 +340,4 @@ def test_the_examples_in_the_manual(world):
 def test_the_benchmark_gives_a_ratio_for_each_kind_of_input(world, capsys):
     assert cli.main(["bench", "nvfuser", "--device", "cpu", "--samples", "1"]) == 0
     rows = re.findall(r"(?m)^(\D+?) +[\d.]+ +[\d.]+ +[\d.]+$", capsys.readouterr().out.partition("ratio\n")[2])
-    assert rows == ["tensors", "changing scalar", "shards"]
+    assert rows == ["tensors", "changing scalar", "two shards", "eight shards"]

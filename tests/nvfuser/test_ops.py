@@ -339,7 +339,7 @@ def test_indexing(check, device, dtype):
         ),
         "embedding_fwd": (lambda ops, x, r, i, line: ops.embedding_fwd(i, x, padding_idx=1), lambda *_: x[index]),
     }
-    check(cases, x, rows, index, line, through_pytorch=allowing(dtype, "index_put", "scatter"))
+    check(cases, x, rows, index, line, through_pytorch=allowing(dtype, "index_put"))
 
 
 @across(FLOATS)

@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -14,29 +15,26 @@ import meshfuse
 from meshfuse.bench.measure import Call, empty_caches, median_seconds
 from meshfuse.bench.options import chosen_device, positive_integer
 from meshfuse.bench.results import describe_machine
-from meshfuse.nvfuser import DeviceMesh, FusionDefinition, ParallelType
+from meshfuse.nvfuser import DeviceMesh, FusionDefinition, ParallelType, TensorView
+from meshfuse.nvfuser.registry import OPS
 
-_CALLS_IN_A_SAMPLE = 100
+_CALLS_IN_A_SAMPLE = 20  # few enough that most samples are over before another process is scheduled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if there is a GPU")
-    parser.add_argument("--samples", type=positive_integer, default=50, help="of 100 calls each (default: 50)")
+    parser.add_argument("--samples", type=positive_integer, default=300, help="of 20 calls each (default: 300)")
     parser.set_defaults(backends=["jit"])
 
 
-def _add_relu(x: Tensor, y: Tensor) -> Tensor:
-    return (x + y).relu()
+def _add_relu(first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first).relu()
 
 
-def _define_add_relu(x: Tensor, y: Tensor | None, mesh: DeviceMesh | None = None) -> FusionDefinition:
+def _define_add_relu(*inputs: Tensor | float) -> FusionDefinition:
     with FusionDefinition() as fd:
-        operands = [fd.from_pytorch(x), fd.define_scalar() if y is None else fd.from_pytorch(y)]
-        fd.add_output(fd.ops.relu(fd.ops.add(*operands)))
-    for operand in operands if mesh else ():
-        operand.set_device_mesh(mesh)
-        operand.outer_split(0, mesh.size)
-        operand.axis(0).parallelize(ParallelType.mesh_x)
+        operands = [fd.from_pytorch(x) if isinstance(x, Tensor) else fd.define_scalar() for x in inputs]
+        fd.add_output(OPS["relu"](functools.reduce(OPS["add"], operands)))
     return fd
 
 
@@ -47,19 +45,28 @@ def _tensors(x: Tensor) -> tuple[Call, Call]:
 
 def _changing_scalar(x: Tensor) -> tuple[Call, Call]:
     """`jit` takes a number that changes as a tensor, so both sides make one in each call."""
-    fd, compiled, numbers = _define_add_relu(x, None), meshfuse.jit(_add_relu), itertools.count(0.5)
+    fd, compiled, numbers = _define_add_relu(x, 0.5), meshfuse.jit(_add_relu), itertools.count(0.5)
     return lambda: fd.execute([x, next(numbers)]), lambda: compiled(x, torch.scalar_tensor(next(numbers)))
 
 
-def _shards(x: Tensor) -> tuple[Call, Call]:
-    meshfuse.init()
-    mesh, y = dist.init_device_mesh(x.device.type, (dist.get_world_size(),)), x.clone()
-    fd = _define_add_relu(x, y, DeviceMesh(mesh.mesh))
-    dtensors = [DTensor.from_local(local, mesh, [Shard(0)]) for local in (x, y)]
-    return functools.partial(fd.execute, [x, y]), functools.partial(meshfuse.jit(_add_relu), *dtensors)
+def _shards(count: int, x: Tensor) -> tuple[Call, Call]:
+    mesh = dist.init_device_mesh(x.device.type, meshfuse.init().shape)
+    shards = [x.clone() for _ in range(count)]
+    fd = _define_add_relu(*shards)
+    for operand in fd.fusion.inputs():
+        assert isinstance(operand, TensorView)
+        operand.set_device_mesh(DeviceMesh(mesh.mesh))
+        operand.outer_split(0, mesh.size()).axis(0).parallelize(ParallelType.mesh_x)
+    dtensors = [DTensor.from_local(local, mesh, [Shard(0)]) for local in shards]
+    return functools.partial(fd.execute, shards), functools.partial(meshfuse.jit(_add_relu), *dtensors)
 
 
-_WORKLOADS = {"tensors": _tensors, "changing scalar": _changing_scalar, "shards": _shards}
+_WORKLOADS: dict[str, Callable[[Tensor], tuple[Call, Call]]] = {
+    "tensors": _tensors,
+    "changing scalar": _changing_scalar,
+    "two shards": functools.partial(_shards, 2),
+    "eight shards": functools.partial(_shards, 8),
+}
 
 
 def _host_seconds(call: Call, device: torch.device) -> float:

@@ -5,6 +5,7 @@ Recording
     fusion.py       a recorded definition; values.py and axes.py hold its values, steps and axes
     inputs.py       define_tensor and its kin
     ops/            each op: its checks, its result's type, and how PyTorch computes it
+    lines.py        the user's line for each step, for reports and tracebacks
     dtypes.py       promotion, which differs from torch's
     printing.py     a definition as Python; repro.py wraps that in a script
 Running

@@ -84,8 +84,8 @@ class FusionExecutorCache:
         program = self._programs.get(device_type)
         if program is None or program.group is not dist.group.WORLD:
             program = self._new_program(device_type)
-        for place, wrap in program.wrappers:
-            packed[place] = wrap(packed[place])
+        for place, wrapper in program.wrappers:
+            packed[place] = wrapper.wrap(packed[place])
         return program, chosen, packed
 
     def _new_program(self, device_type: str | None) -> _Program:

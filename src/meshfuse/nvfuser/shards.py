@@ -71,21 +71,24 @@ class Wrapper:
         self._check = check
         self._known: dict[Any, tuple[Any, list[int] | None]] = {}  # a DTensor's spec, and the shard's factored shape
 
-    def __call__(self, local: Any) -> DTensor:
-        key = (local.shape, local.stride(), local.dtype) if isinstance(local, torch.Tensor) else None
-        spec, factored = self._known.get(key) or self._learn(key, local)
+    def wrap(self, local: Any) -> DTensor:
+        try:
+            spec, factored = self._known[local.shape, local.stride(), local.dtype]
+        except (KeyError, AttributeError):  # a new layout, or not a tensor at all
+            spec, factored = self._learn(local)
         local = local.detach() if local.requires_grad else local
         return wrap_local(local if factored is None else local.view(factored), spec)
 
-    def _learn(self, key: Any, local: torch.Tensor) -> tuple[Any, list[int] | None]:
+    def _learn(self, local: torch.Tensor) -> tuple[Any, list[int] | None]:
         self._check(local)
         layout = self._layout
         shape = layout.factored(layout.global_shape(local.shape))
         factored = [factor // devices for factor, devices in zip(shape, layout.devices)]
         strides = _dense_like(local.view(factored), shape)
         spec = dtensor_spec(self._mesh, tuple(layout.placements), shape, strides, local.dtype)
-        self._known[key] = spec, None if layout.is_plain else factored
-        return self._known[key]
+        learnt = spec, None if layout.is_plain else factored
+        self._known[local.shape, local.stride(), local.dtype] = learnt
+        return learnt
 
 
 def _dense_like(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:

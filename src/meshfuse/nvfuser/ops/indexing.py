@@ -19,7 +19,13 @@ from meshfuse.nvfuser.values import Step, TensorView
 def select(arg: Any, index: Any, dim: int) -> TensorView:
     x, position = operands.tensor("select", arg), operands.size("select", index)
     dim = arguments.axis("select", x.name, dim, x.ndim)
-    step = Step("select", [x, position], {"dim": dim}, lambda x, index, dim: x.select(dim, index), numbers=[position])
+
+    def compute(data: Tensor, index: int, dim: int) -> Tensor:
+        if not -data.size(dim) <= index < data.size(dim):
+            raise RuntimeError(f"index {int(index)} is out of range for axis {dim} of {x.name}")
+        return data.select(dim, index)
+
+    step = Step("select", [x, position], {"dim": dim}, compute, numbers=[position])
     return record(step, x.torch_dtype, x.axes[:dim] + x.axes[dim + 1 :])
 
 
