@@ -1,0 +1,37 @@
+"""The attention kernels of GPUs can be traced without one, which shows how they would be partitioned."""
+
+import pytest
+import torch
+from sharded_programs import global_graphs
+
+from meshfuse.graph.collectives import Team, collective_of
+from meshfuse.graph.ir import Call
+from meshfuse.pipeline import compile_graph
+from meshfuse.sharding.joint import Constraints, join
+from meshfuse.sharding.partition import partition
+from meshfuse.sharding.placement import Mesh, Sharding
+from meshfuse.sharding.propagate import propagate
+
+aten = torch.ops.aten
+KERNELS = {
+    "flash": lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, is_causal=True),
+    "efficient": lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True),
+    "cudnn": lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("rank", "heads"), [(1, 2), (2, 0)])
+def test_sharded_heads_need_no_collective(kernel, rank, heads):
+    qkv = [torch.randn(2, 4, 32, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    forward, backward, convention = global_graphs(lambda *qkv: KERNELS[kernel](*qkv)[:1], qkv)
+    joint = join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
+    mesh = Mesh((3,), (0, 1, 2), (Team((0, 1, 2), rank, "a group", (0, 1, 2)),))
+    constraints = Constraints(mesh, mesh, dict.fromkeys(range(3), Sharding.of(mesh, [1], (2, 4, 32, 16))), {})
+    local = partition(joint, propagate(joint, constraints), constraints, rank)
+
+    for graph in (local.forward, local.backward):
+        assert not any(map(collective_of, graph.nodes))
+        calls = [node for node in graph.nodes if isinstance(node.op, Call) and node.op.is_listed]
+        assert [call.inputs[0].shape for call in calls] == ([(2, heads, 32, 16)] if heads else [])
+        assert len(compile_graph(graph, build=False).report().library_calls) == len(calls)
