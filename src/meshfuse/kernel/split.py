@@ -115,3 +115,17 @@ def transpose_first(kernel: Kernel, loads: tuple[Load, ...], prefix: str) -> tup
     copies = [Store(Buffer(f"{prefix}copy{n}", load.dtype), offset, load, axes) for n, load in enumerate(loads)]
     scratch = tuple((copy.buffer, extent_of(kernel.axes)) for copy in copies)
     return [coalesce(kernel.with_stores(copies)), coalesce(_reading(kernel, kernel.stores, copies))], scratch
+
+
+@functools.lru_cache(maxsize=256)
+def tabulate(kernel: Kernel, axes: tuple[Axis, ...], prefix: str) -> tuple[list[Kernel], Scratch]:
+    """A map that stores the values that vary along no other axes than these, and the kernel that reads them back."""
+
+    def is_wanted(scalar: Scalar) -> bool:
+        return scalar.stage == 0 and scalar.axes <= frozenset(axes)
+
+    values = [value for value in walk(scalars_of(kernel.stores), is_wanted) if is_wanted(value) and value.axes]
+    offset = flat_position(axes)
+    tables = [Store(Buffer(f"{prefix}table{n}", x.dtype), offset, x, frozenset(axes)) for n, x in enumerate(values)]
+    scratch = tuple((table.buffer, extent_of(axes)) for table in tables)
+    return [coalesce(kernel.with_stores(tables)), coalesce(_reading(kernel, kernel.stores, tables))], scratch

@@ -57,7 +57,7 @@ def plan_after_pieces(split: Split, plan: Plan, planner: Planner) -> None:
 
 def plan_separately(kernel: Kernel, plan: Plan, planner: Planner) -> None:
     """Rows first, and then columns."""
-    _plan_in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan, planner)
+    plan_in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan, planner)
 
 
 def plan_transposed(kernel: Kernel, plan: Plan, planner: Planner) -> bool:
@@ -66,11 +66,11 @@ def plan_transposed(kernel: Kernel, plan: Plan, planner: Planner) -> bool:
     accesses = crosswise_accesses(kernel, across) if across else []
     loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
     if loads:
-        _plan_in_turn(*transpose_first(kernel, loads, plan.prefix), plan, planner)
+        plan_in_turn(*transpose_first(kernel, loads, plan.prefix), plan, planner)
     return bool(loads)
 
 
-def _plan_in_turn(parts: list[Kernel], scratch: Scratch, plan: Plan, planner: Planner) -> None:
+def plan_in_turn(parts: list[Kernel], scratch: Scratch, plan: Plan, planner: Planner) -> None:
     plan.scratch += scratch
     for part in parts:
         planner(part, plan, True)

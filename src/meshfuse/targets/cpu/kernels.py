@@ -7,7 +7,7 @@ from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
 from meshfuse.kernel.accumulate import Accumulator, merge_lanes, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value
-from meshfuse.kernel.passes import cost_of, handed_on, passes_of
+from meshfuse.kernel.passes import Pass, cost_of, handed_on, passes_of
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, Scalar, looked_up_in
 from meshfuse.kernel.split import piece_axis
@@ -22,7 +22,7 @@ _NARROW_SUMS = 4096  # elements that float32 adds up without drifting, lanes and
 
 
 def generate(code: CpuCode, kernel: Kernel, schedule: Map | Tiles | Rows | Columns) -> None:
-    if isinstance(schedule, Map | Rows) and schedule.streams:
+    if not isinstance(schedule, Columns) and schedule.streams:
         code.streamed = {store.buffer for store in kernel.element_stores} - {load.buffer for load in kernel.loads}
     match schedule:
         case Map():
@@ -75,7 +75,7 @@ class _Run:
         return (outer or self.outer).at(positions, {vector: number}, self.lanes, mask)
 
     def batches(self, size: int) -> Iterator[list[tuple[Point, Value]]]:
-        """Whole vectors `size` at a time, and then the rest one by one, each with its number in the run."""
+        """Whole vectors `size` at a time, then one by one, then a masked one. Each comes with its number in the run."""
         code, done = self.code, self.code.constant(0)
         if not is_nonnegative(size * self.lanes - 1 - self.length):
             done = (
@@ -85,9 +85,12 @@ class _Run:
             )
             with code.loop(0, done, size) as slot:
                 yield [(self.point(slot + number, False), slot + number) for number in range(size)]
-        if self.length % (size * self.lanes) != 0:
-            with code.loop(done, self.count) as slot:
-                yield [(self.point(slot, self.length % self.lanes != 0), slot)]
+        if size > 1 and self.length // self.lanes % size != 0:
+            with code.loop(done, self.whole) as slot:
+                yield [(self.point(slot, False), slot)]
+        if self.length % self.lanes != 0:
+            with code.when(self.whole < self.count):
+                yield [(self.point(self.whole, True), self.whole)]
 
 
 def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
@@ -137,6 +140,11 @@ def _slots(code: CpuCode, length: Size, most: int) -> int:
     return -(-(min(length, most) if isinstance(length, int) else most) // code.lanes)
 
 
+def _batch_for(one: Pass) -> int:
+    """States of several parts are costly to merge, so they merge less often."""
+    return max((_BATCH if len(reduction.dtypes) == 1 else 2 * _BATCH for reduction in one.reductions), default=1)
+
+
 def _one_row(
     code: CpuCode,
     kernel: Kernel,
@@ -157,7 +165,7 @@ def _one_row(
         for total in totals:
             total.clear()
         for run in _runs_of_row(code, kernel, row, piece):
-            for batch in run.batches(_BATCH if totals else 1):
+            for batch in run.batches(_batch_for(one)):
                 for point, slot in batch:
                     needed = [scalar for scalar in kept if scalar in one.scalars]
                     point.values.update({s: code.get(kept[s], slot) for s in needed if s in computed})

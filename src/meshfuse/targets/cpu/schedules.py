@@ -6,13 +6,14 @@ import torch
 
 from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.axes import unroll_tiny_axes
-from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
-from meshfuse.kernel.scalars import Apply
-from meshfuse.kernel.split import carry_columns, split_rows
+from meshfuse.kernel.scalars import Apply, Load, axes_of
+from meshfuse.kernel.split import carry_columns, split_rows, tabulate
 from meshfuse.kernel.tiles import crosswise_axes
 from meshfuse.targets.splitting import (
     plan_after_pieces,
+    plan_in_turn,
     plan_separately,
     plan_transposed,
     scattered_axes,
@@ -44,6 +45,7 @@ class Map:
 @dataclass(frozen=True)
 class Tiles:
     across: tuple[Axis, ...]
+    streams: bool
 
     def __str__(self) -> str:
         return "a map in square tiles, transposed in registers"
@@ -87,7 +89,9 @@ def plan_kernel(kernel: Kernel, plan: Plan, may_split: bool = True) -> None:
     kernel = unroll_tiny_axes(kernel)
     if plan_transposed(kernel, plan, plan_kernel):
         return
-    if not kernel.reduced:
+    if axes := _axes_to_tabulate(kernel, plan):
+        plan_in_turn(*tabulate(kernel, axes, plan.prefix), plan, plan_kernel)
+    elif not kernel.reduced:
         plan.add(kernel, _map(kernel, plan))
     elif kernel.column_reductions:
         _plan_rows_and_columns(kernel, plan)
@@ -95,6 +99,22 @@ def plan_kernel(kernel: Kernel, plan: Plan, may_split: bool = True) -> None:
         _plan_rows(kernel, plan, may_split)
     else:
         _plan_columns(merge_passes(kernel), plan, may_split)
+
+
+def _axes_to_tabulate(kernel: Kernel, plan: Plan) -> tuple[Axis, ...]:
+    """Vectors can run on across a short innermost axis, such as a group's channels, once the small operands have been
+    spread along it and its neighbour."""
+    if len(kernel.axes) < 3 or not {*kernel.axes[-2:]}.isdisjoint(kernel.reduced):
+        return ()
+    outer, inner = kernel.axes[-2:]
+    if not isinstance(inner.extent, int) or inner.extent % WIDEST_VECTOR == 0 or inner.extent > 8 * WIDEST_VECTOR:
+        return ()
+    apart = [a for a in kernel.accesses if stride_along(a, outer) != inner.extent * (stride_along(a, inner) or 0)]
+    used = {outer, inner}.union(*(axes_of(access.offset) for access in apart))
+    axes = tuple(axis for axis in kernel.axes if axis in used)
+    is_small = plan.extent(axes) * 8 <= plan.extent(kernel.axes) and plan.extent(kernel.axes) >= WORK_PER_THREAD
+    can_be_read_first = all(isinstance(access, Load) and not access.stage and access.axes <= used for access in apart)
+    return axes if apart and is_small and can_be_read_first else ()
 
 
 def _is_tiny(extent: Size) -> bool:
@@ -114,7 +134,7 @@ def _streams(kernel: Kernel, plan: Plan) -> bool:
 
 def _map(kernel: Kernel, plan: Plan) -> Map | Tiles:
     if across := crosswise_axes(kernel):
-        return Tiles(across)
+        return Tiles(across, _streams(kernel, plan))
     return Map(len(kernel.axes) if _is_tiny(extent_of(kernel.axes[-1:])) else 1, _streams(kernel, plan))
 
 
