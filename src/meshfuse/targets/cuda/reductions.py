@@ -12,6 +12,7 @@ from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
 from meshfuse.kernel.split import piece_axis
 from meshfuse.targets.cuda.schedules import (
+    BLOCK,
     Columns,
     Geometry,
     Home,
@@ -172,4 +173,4 @@ def columns(code: CudaCode, kernel: Kernel, schedule: Columns) -> Geometry:
     else:
         passes_in_loops(code, walk, schedule.unroll, Kept(code, (), None), False, combine)
     _store_rows(code, kernel, row, code.y.equals(0))
-    return Geometry(tiles * pieces, schedule.across, schedule.down, 1, schedule.blocks_per_sm)
+    return Geometry(tiles * pieces, schedule.across, schedule.down, 1, schedule.blocks_per_sm, BLOCK)

@@ -10,6 +10,7 @@ from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.ir import Access, Kernel, Store, stride_along
 
 WARP = 32
+BLOCK = 256
 LARGEST_TEAM = 512
 LARGEST_CLUSTER = 8
 VECTOR_BYTES = 16
@@ -126,6 +127,7 @@ class Geometry:
     y: Size = 1
     cluster: Size = 1
     blocks_per_sm: int = 1
+    most_threads: int = LARGEST_TEAM  # in a block, where that is chosen at launch
 
 
 def leading_access(kernel: Kernel) -> Access | None:

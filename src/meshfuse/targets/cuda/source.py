@@ -14,7 +14,6 @@ from meshfuse.kernel.scalars import Buffer
 from meshfuse.targets.cuda import maps, reductions
 from meshfuse.targets.cuda.printer import C_TYPES, print_body
 from meshfuse.targets.cuda.schedules import (
-    LARGEST_TEAM,
     Columns,
     Geometry,
     Gpu,
@@ -92,7 +91,7 @@ def emit_source(name: str, variant: Variant, gpu: Gpu) -> Source:
 
 def _launch_bounds(geometry: Geometry) -> str:
     threads = geometry.x * geometry.y
-    most = threads if isinstance(threads, int) else LARGEST_TEAM
+    most = threads if isinstance(threads, int) else geometry.most_threads
     return f"{most}, {geometry.blocks_per_sm}" if geometry.blocks_per_sm > 1 else str(most)
 
 

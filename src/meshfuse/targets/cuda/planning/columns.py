@@ -6,7 +6,6 @@ from meshfuse.kernel.passes import passes_of
 from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.split import split_rows
 from meshfuse.targets.cuda.planning.measures import (
-    BLOCK,
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
@@ -18,6 +17,7 @@ from meshfuse.targets.cuda.planning.measures import (
     widest_lanes,
 )
 from meshfuse.targets.cuda.schedules import (
+    BLOCK,
     LARGEST_TEAM,
     WARP,
     Columns,

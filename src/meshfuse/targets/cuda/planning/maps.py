@@ -4,7 +4,6 @@ from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
 from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.planning.measures import (
-    BLOCK,
     BYTES_PER_BLOCK,
     ceil_div,
     dividing,
@@ -13,6 +12,7 @@ from meshfuse.targets.cuda.planning.measures import (
     widest_lanes,
 )
 from meshfuse.targets.cuda.schedules import (
+    BLOCK,
     WARP,
     Gpu,
     Map,

@@ -7,7 +7,6 @@ from meshfuse.targets.cuda.schedules import (
     VECTOR_BYTES,
 )
 
-BLOCK = 256
 BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
 VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from meshfuse.graph.symbolic import is_multiple
+from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.kernel.split import carry_columns, split_rows
 from meshfuse.targets.cuda.planning.measures import (
-    BLOCK,
     BLOCKS_PER_SM,
     BYTES_PER_BLOCK,
     COLUMN_STATE_BYTES,
@@ -24,6 +23,7 @@ from meshfuse.targets.cuda.planning.measures import (
     widest_lanes,
 )
 from meshfuse.targets.cuda.schedules import (
+    BLOCK,
     LARGEST_CLUSTER,
     LARGEST_TEAM,
     WARP,
@@ -93,6 +93,8 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
     most, is_fixed = in_flight(lanes), _has_fixed_rows(kernel)
     items = max(most // loads_per_vector(kernel, lanes), 1) if is_fixed else unroll_for(kernel, lanes)
+    if not is_fixed and hint(extent_of(kernel.reduced)) <= 16 * lanes and loads_per_vector(kernel, lanes) > 1:
+        items = 1  # by the traced length, since following each call's would take more variants
     if is_fixed:
         while items > 1 and not plan.is_dynamic and rows * vectors < items * gpu.multiprocessors * LARGEST_TEAM:
             items //= 2
