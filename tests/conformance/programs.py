@@ -5,12 +5,14 @@ are compared bit for bit. An op that rounds comes only at the end, where nothing
 """
 
 from dataclasses import dataclass
+from unittest import mock
 
 import hypothesis
 import torch
 from conformance.guarded import Placement
 from conformance.steps import STEPS, Draft, finish_with_rounding
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 _TINY = (2, 3, 4, 5, 6, 1, 0)
 _SMALL = (2, 3, 4, 6, 7, 8, 12, 1)
@@ -137,5 +139,7 @@ def draw_programs(seed, count, steps=STEPS):
         hypothesis.assume(2 * len(repeated) < len(program.lines))
         drawn.append(program)
 
-    keep()
+    # Hypothesis also draws from the constants in our source, which would make every edit change the programs.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        keep()
     return drawn

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from harness import check, on_devices, on_targets
 from ops.tables import FLOAT8, ORDINARY, check_table, over_dtypes, sample
 
+import meshfuse
+
 VIEWS = (
     *("x.permute(2, 0, 1)", "x.mT", "x[1:, ::2, -9:]", "x[:, -1]", "x[:, None].expand(-1, 2, -1, -1)"),
     *("x.view(6, 4, 5, 4)", "x.unfold(2, 5, 3)", "x.diagonal(1, 1, 2)", "x.split([3, 17], 2)[1]", "x.unbind(1)[2]"),
@@ -76,3 +78,13 @@ def test_padding_a_channels_last_batch_gives_eagers_layout(target):
         f"F.pad({operands}, {mode})" for operands in ("images, (0, 3, 2, 0)", "volumes, (1,) * 6") for mode in modes
     ]
     check_table(target, table, images=sample(3, 6, 7, 5).movedim(-1, 1), volumes=sample(2, 3, 4, 5, 6).movedim(-1, 1))
+
+
+def test_a_symbolic_size_that_is_one_broadcasts():
+    def function(x, y):
+        return x[1::3] - y
+
+    compiled = meshfuse.jit(function)
+    for lengths in ((2, 5), (3, 6), (4, 7), (9, 3), (3, 3)):
+        x, y = (sample(length, seed=seed) for seed, length in enumerate(lengths))
+        assert torch.equal(compiled(x, y), function(x, y))

@@ -170,6 +170,7 @@ def test_gradients_of_activations(target, dtype):
         *("whole.add(whole, alpha=0.5)", "byte.masked_fill(truth, 300)", "truth.argmax()", "real.clamp()"),
         *("torch.where(real, real, real)", "real.index_select(0, real)", "real.gather(0, byte)"),
         *("real.uniform_(2, 1)", "real.normal_(0, -1)", "real.bernoulli_(1.5)"),
+        *("real.select(0, 7) * 2", "real.select_scatter(real[0], 0, -5)"),
     ],
 )
 def test_what_eager_rejects_is_rejected(expression):

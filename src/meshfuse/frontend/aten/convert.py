@@ -114,7 +114,7 @@ class _Converter:
 
     def _strides_to_store(self, example: torch.Tensor) -> Shape:
         """Some fake ops keep the zero strides of an expanded operand, where the real ones give a dense result."""
-        shape, strides = self.sizes.shape(example.shape), self._strides(example)
+        shape, strides = self.sizes.shape(example), self._strides(example)
         overlaps = any(stride == 0 and extent != 1 for extent, stride in zip(shape, strides))
         return dense_strides(shape) if overlaps else strides
 
@@ -127,10 +127,10 @@ class _Converter:
     def _type(self, example: Any) -> TensorType | None:
         if not is_strided(example):
             return None
-        return TensorType(self.sizes.shape(example.shape), example.dtype, example.device)
+        return TensorType(self.sizes.shape(example), example.dtype, example.device)
 
     def _strides(self, example: Any) -> Shape:
-        return self.sizes.shape(example.stride()) if is_strided(example) else ()
+        return self.sizes.strides(example) if is_strided(example) else ()
 
     def _in_memory(self, op: Input | Constant | Result, inputs: list[Node], example: Any) -> Any:
         node = self.builder.add(op, inputs, self._type(example))

@@ -15,8 +15,11 @@ class SizeConverter:
     def __init__(self) -> None:
         self._converted: dict[sympy.Expr, Size] = {}
 
-    def shape(self, sizes: Any) -> Shape:
-        return tuple(self.size(size) for size in sizes)
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(1 if _may_have_broadcast(extent) else self.size(extent) for extent in tensor.shape)
+
+    def strides(self, tensor: torch.Tensor) -> Shape:
+        return tuple(self.size(stride) for stride in tensor.stride())
 
     def size(self, size: int | torch.SymInt) -> Size:
         return size if isinstance(size, int) else self._convert(size.node.expr, size.node.shape_env)
@@ -59,6 +62,13 @@ class SizeConverter:
         printer = PythonPrinter()
         printer._print_Symbol = lambda symbol: f"({needs[symbol]})"
         return Formula(f"e{len(self._converted)}", minimum, hint, printer.doprint(expr), tuple(needs.values()))
+
+
+def _may_have_broadcast(extent: int | torch.SymInt) -> bool:
+    """Tracing broadcasts a size like `n // 3` if it is 1 now, yet leaves it symbolic. This guards on its being 1."""
+    if isinstance(extent, int) or extent.node.expr.is_Symbol or not _has_hint(extent.node.expr):
+        return False
+    return _hint(extent.node.expr, extent.node.shape_env) == 1 and bool(extent == 1)
 
 
 def _symbol(symbol: sympy.Symbol, environment: Any) -> Size:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.frontend.aten.dtypes import STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
@@ -58,7 +59,13 @@ def _inserted(index: Sequence[Size], dim: int, entry: Size) -> tuple[Size, ...]:
     return (*index[:dim], entry, *index[dim:])
 
 
-@lowers(aten.select.int, is_view=True, when=lambda x, dim, index: _has_known_sign(index))
+def _is_in_range(x: torch.Tensor, dim: int, index: Any) -> bool:
+    """The fake ops of some releases do not check. With symbolic sizes these comparisons become guards."""
+    extent = x.shape[dim]
+    return _has_known_sign(index) and guard_or_false(-extent <= index) and guard_or_false(index < extent)
+
+
+@lowers(aten.select.int, is_view=True, when=_is_in_range)
 def select(site: Site, x: Tensor, dim: int, index: Size) -> Tensor:
     dim %= x.rank
     return x.view(site.shape, _inserted(positions(site.shape), dim, _from_front(index, x.shape[dim])))
@@ -164,7 +171,7 @@ def slice_scatter(
     return _scatter(site, base, src, index)
 
 
-@lowers(aten.select_scatter.default, when=lambda base, src, dim, index: _has_known_sign(index), dtypes=STORABLE)
+@lowers(aten.select_scatter.default, when=lambda base, src, dim, index: _is_in_range(base, dim, index), dtypes=STORABLE)
 def select_scatter(site: Site, base: Tensor, src: Tensor, dim: int, index: Size) -> Tensor:
     dim %= base.rank
     return _scatter(site, base, src, _inserted(positions(src.shape), dim, _from_front(index, base.shape[dim])))
