@@ -18,7 +18,7 @@ def whole_numbers(*shape, dtype=torch.float32):
 
 
 @on_every_processor
-@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (16, 64), (37, 197), (301, 3), (9, 16400)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (16, 64), (37, 197), (301, 3), (9, 16400), (11, 1001)])
 def test_maps(target, shape):
     def function(x, row, column):
         return x * row + column, (x > row).to(torch.int8)

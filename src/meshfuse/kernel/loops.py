@@ -179,6 +179,7 @@ Statement = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Trans
 @dataclass
 class _Block:
     is_conditional: bool = False
+    is_rare: bool = False  # so nothing is moved out of it
     statements: list[Statement] = field(default_factory=list)
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
 
@@ -303,11 +304,11 @@ class Code:
             self.emit(Loop(counter, first, last, stride, body, unrolled))
 
     @contextmanager
-    def when(self, condition: Value | None) -> Iterator[None]:
+    def when(self, condition: Value | None, is_rare: bool = False) -> Iterator[None]:
         if condition is None or condition.constant:
             yield
             return
-        self._blocks.append(_Block(is_conditional=True))
+        self._blocks.append(_Block(is_conditional=True, is_rare=is_rare))
         yield
         body = self._blocks.pop().statements
         if condition.constant is None and body:
@@ -326,6 +327,8 @@ class Code:
         depth: int = 0,
     ) -> Value:
         depth = max([depth, *(operand.depth for operand in operands)])
+        if self._blocks[-1].is_rare:
+            depth = len(self._blocks) - 1
         block, key = self._blocks[depth], (kind, fields, dtype, lanes)
         if key not in block.known:
             block.known[key] = self._fresh(dtype, lanes, depth)

@@ -22,13 +22,26 @@ def flat(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:
         numbers = [stepped(first, number, schedule.threads) for number in range(schedule.unroll)]
         guards = [None if vectors % per_block == 0 else number < code.size(vectors) for number in numbers]
         with code.when(guards[0]):
-            guarded = zip(numbers, [None, *guards[1:]])
-            Pass(stores=kernel.stores).visit([Point(code).at(positions, {vector: n}, lanes, g) for n, g in guarded])
+            points = [Point(code).at(positions, {vector: n}, lanes, g) for n, g in zip(numbers, [None, *guards[1:]])]
+            if schedule.tests_for_row_end:
+                _within_a_row_or_not(kernel, points[0], vector)
+            else:
+                Pass(stores=kernel.stores).visit(points)
     if elements % lanes != 0:
         element, number = Axis("element", elements), stepped(first, code.size(vectors), lanes)
         with code.when(first < code.size(elements % lanes)):
             Point(code, positions_at(element, kernel.axes), {element: number}).store(kernel.stores)
     return Geometry(larger(ceil_div(vectors, per_block), 1), schedule.threads)
+
+
+def _within_a_row_or_not(kernel: Kernel, general: Point, vector: Axis) -> None:
+    inner, lanes = kernel.axes[-1], general.lanes
+    first = positions_at(vector * lanes, kernel.axes)
+    within = Point(general.code).at({**first, inner: first[inner] + lane_axis(lanes)}, general.counters, lanes)
+    crosses = general.index(first[inner] + lanes) > general.index(inner.extent)
+    for condition, point in ((~crosses, within), (crosses, general)):
+        with general.code.when(condition, is_rare=point is general):
+            Pass(stores=kernel.stores).visit([point])
 
 
 def _tile_of_block(code: CudaCode, kernel: Kernel, across: Sequence[Axis], sides: Sequence[int]) -> tuple[Point, Size]:

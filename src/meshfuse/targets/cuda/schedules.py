@@ -33,6 +33,7 @@ class Map:
     lanes: int
     unroll: int
     threads: int
+    tests_for_row_end: bool = False  # few vectors cross into the next row, and the others find their row just once
 
     def __str__(self) -> str:
         return f"a map, each thread taking {self.unroll} x {self.lanes} elements"

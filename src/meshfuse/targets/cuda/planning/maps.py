@@ -1,5 +1,6 @@
 """Schedules for kernels that reduce nothing."""
 
+from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
 from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
@@ -45,6 +46,9 @@ def choose_map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles | SharedTile
         side = min(aligned if aligned >= 4 else lanes, 8)
         return Tiles(side, across, (8, 32) if side == 8 else (16, 16))
     stored = _stored_lanes(kernel, lanes)
+    inner = kernel.axes[-1].extent
+    if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= 64 * stored:
+        return Map(stored, 1, BLOCK, tests_for_row_end=True)
     is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * 16
     unroll = power_of_two(ceil_div(BYTES_PER_BLOCK, element_bytes(kernel) * stored * BLOCK))
     return Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)
