@@ -126,8 +126,8 @@ def _stays_whole(op: Any) -> bool:
 
 @functools.cache
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    stock = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
-    table = {op: rule for op, rule in stock.items() if not _stays_whole(op)}
+    stock: dict[Any, Any] = dict(core_aten_decompositions()) | get_decompositions(_ALSO_DECOMPOSED)
+    table: dict[Any, Callable[..., Any]] = {op: rule for op, rule in stock.items() if not _stays_whole(op)}
     table |= {op: _for_floats_only(rule) for op, rule in table.items() if op.overloadpacket in _EVENLY_SPACED}
     table |= {op: _in_eagers_format(table[op]) for op in _PADS_FROM_THE_EDGE}
     table |= {op: _into_a_dense_base(op) for op in _SCATTERS}

@@ -100,16 +100,18 @@ class Choices:
     def _views_of_updates(self, output: fx.Node) -> Iterator[tuple[int, tuple[fx.Node, list[fx.Node]]]]:
         """The results that are views of an input's new value, each with that update and the views that lead to it."""
         updates = {update.args[1]: update for update in self.updates}
-        for number, (node, role) in enumerate(zip(output.args[0] or (), output.meta.get("desc", ()))):  # type: ignore[arg-type]
+        results: Any = output.args[0] or ()
+        for number, (node, role) in enumerate(zip(results, output.meta.get("desc", ()))):
             views: list[fx.Node] = []
-            while (
-                node in self.generated and node not in updates and (node.target is operator.getitem or may_alias(node))
-            ):
+            while node not in updates and self._is_our_view(node):
                 views.insert(0, node)
                 node = node.args[0]
             # What is saved for backward has to keep its value, whatever happens to the input later.
             if views and node in updates and "saved" not in role.expr():
                 yield number, (updates[node], views)
+
+    def _is_our_view(self, node: fx.Node) -> bool:
+        return node in self.generated and (node.target is operator.getitem or may_alias(node))
 
     def _classify(self, node: fx.Node) -> None:
         if node.target is operator.getitem:

@@ -112,7 +112,7 @@ class _Converter:
             return value.stored(self._strides_to_store(example), self.choices.stored[node])
         return value
 
-    def _strides_to_store(self, example: torch.Tensor) -> Shape:
+    def _strides_to_store(self, example: Any) -> Shape:
         """Some fake ops keep the zero strides of an expanded operand, where the real ones give a dense result."""
         shape, strides = self.sizes.shape(example), self._strides(example)
         overlaps = any(stride == 0 and extent != 1 for extent, stride in zip(shape, strides))
