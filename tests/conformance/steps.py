@@ -255,7 +255,7 @@ def lookup(draft):
             draft.define(f"{x}.index_select({dim}, {_distinct_indices(draft, x, dim)})")
             return
         forms = (
-            f"{x}[{':, ' * dim}{y}.long()[None] % {x}.shape[{dim}] - {draft.integer(0, 1)}]",
+            f"{x}[{':, ' * dim}{y}.long() % {x}.shape[{dim}] - {draft.integer(0, 1)}]",
             f"{x}.index_select({dim}, {y}.long().flatten() % {x}.shape[{dim}])",
             f"{x}.gather({dim}, {x}.long() % {x}.shape[{dim}])",
         )

@@ -13,7 +13,7 @@ PAST_32_BITS = 2**31 + 4099
 ON_REQUEST = pytest.mark.skipif("HUGE_TENSORS" not in os.environ, reason="takes 7 GB; set HUGE_TENSORS=1")
 
 
-@pytest.mark.parametrize(("program", "size"), [(chain, 1200), (wide_cat, 200), (nested_cats, 30)])
+@pytest.mark.parametrize(("program", "size"), [(chain, 1200), (wide_cat, 200), (nested_cats, 60)])
 def test_twice_the_program_takes_twice_the_work(program, size):
     assert calls_to_compile(program, size) < 2.4 * calls_to_compile(program, size // 2)
 
