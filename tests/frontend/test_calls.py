@@ -186,10 +186,11 @@ def test_dump_has_every_stage_and_the_report(compiler, programs, tmp_path, monke
     folders = sorted((tmp_path / "a dump").iterdir())
     assert [folder.name.rpartition("-")[2] for folder in folders] == ["forward", "backward"]
     for folder, program in zip(folders, programs):
-        aten, *stages, report = (path.read_text() for path in sorted(folder.iterdir()))
+        aten, *stages, page, report = (path.read_text() for path in sorted(folder.iterdir()))
         assert "x.sin() * 2" in aten
         assert [text.strip() for text in stages] == [text.strip() for text in program.stages.values()]
         assert report.strip() == str(program.report()).strip()
+        assert all(kernel.name in page for kernel in program.report().kernels)
 
 
 def test_compiled_autograd(programs):
