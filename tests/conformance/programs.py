@@ -116,7 +116,7 @@ def programs(draw, steps=STEPS):
     for _ in range(draw(st.integers(4, _MOST_STEPS))):
         draw(st.sampled_from(steps))(draft)
     rounded = [finish_with_rounding(draft) for _ in range(draw(st.sampled_from((0, 0, 1, 2))))]
-    exact = [value.name for value in draft.values if value.name not in draft.used or not draw(st.integers(0, 7))]
+    exact = [value.result for value in draft.values if value.name not in draft.used or not draw(st.integers(0, 7))]
     placement = draw(st.sampled_from(Placement))
     return Program(arguments, calls, tuple(draft.lines), tuple(exact), tuple(filter(None, rounded)), placement)
 

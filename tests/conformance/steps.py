@@ -23,9 +23,14 @@ class Value:
     example: torch.Tensor
     family: str  # values of one family may share memory
     is_writable: bool  # False where two elements may share an address
+    is_looked_up: bool = False  # a view of `x[i]` for a 0-dim tensor i, which `jit` would return as a copy
 
     def __str__(self):
         return self.name
+
+    @property
+    def result(self):
+        return f"{self.name}.clone(memory_format=torch.contiguous_format)" if self.is_looked_up else self.name
 
     @property
     def shape(self):
@@ -91,11 +96,13 @@ class Draft:
         name = f"v{len(self.lines)}"
         return name if self.run(f"{name} = {expression}") else None
 
-    def define(self, expression, view_of=None, overlaps=False):
+    def define(self, expression, view_of=None, overlaps=False, is_looked_up=False):
         name = self.assign(expression)
         if name and self._names[name].numel() <= _MOST_ELEMENTS:
             is_writable = not overlaps and (view_of is None or view_of.is_writable)
-            self.values.append(Value(name, self._names[name], view_of.family if view_of else name, is_writable))
+            family = view_of.family if view_of else name
+            is_looked_up |= view_of is not None and view_of.is_looked_up
+            self.values.append(Value(name, self._names[name], family, is_writable, is_looked_up))
 
 
 def _broadcast_shape(x, y):
@@ -254,8 +261,12 @@ def lookup(draft):
         if x.example.numel() * y.example.numel() > _MOST_ELEMENTS * x.shape[dim]:
             draft.define(f"{x}.index_select({dim}, {_distinct_indices(draft, x, dim)})")
             return
+        subscripted = f"{x}[{':, ' * dim}{y}.long() % {x}.shape[{dim}] - {draft.integer(0, 1)}]"
+        if y.rank == 0:
+            draft.define(subscripted, view_of=x, is_looked_up=True)
+            return
         forms = (
-            f"{x}[{':, ' * dim}{y}.long() % {x}.shape[{dim}] - {draft.integer(0, 1)}]",
+            subscripted,
             f"{x}.index_select({dim}, {y}.long().flatten() % {x}.shape[{dim}])",
             f"{x}.gather({dim}, {x}.long() % {x}.shape[{dim}])",
         )

@@ -523,16 +523,6 @@ def test_explain_runs_nothing(programs, tmp_path):
     assert meshfuse.explain(torch.sin, torch.ones(4)).backward is None
 
 
-def test_a_scalar_tensor_as_an_index_is_read_at_each_call(programs):
-    def pick(x, i, rows):
-        return x[i], x[1:, None, i], x[..., i, 1], x[rows, i, i]
-
-    compiled, x, rows = jit(pick), torch.randn(3, 4, 5), torch.tensor([2, 0])
-    for i in map(torch.tensor, (2, -1)):
-        torch.testing.assert_close(compiled(x, i, rows), pick(x, i, rows))
-    assert len(programs) == 1
-
-
 def test_a_side_effect_that_only_the_backward_has():
     x = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
     gradients = [

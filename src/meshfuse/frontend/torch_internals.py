@@ -225,6 +225,16 @@ def was_written(traced: torch.Tensor) -> bool:
     return isinstance(traced, FunctionalTensor) and torch._functionalize_has_data_mutation(traced.elem)  # type: ignore[attr-defined]
 
 
+def count_writes(traced: torch.Tensor) -> int:
+    """How often its storage has been written. Unlike a version, this is counted in inference mode too."""
+    return torch._functionalize_mutation_counter(traced.elem) if isinstance(traced, FunctionalTensor) else 0
+
+
+def traced_storage_id(value: Any) -> int | None:
+    """The same for a tensor of a trace and for its views."""
+    return storage_id(value.elem) if isinstance(value, FunctionalTensor) else None
+
+
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
     """Look at real tensors as they are, in the middle of a trace."""

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 
 from meshfuse.frontend.jit.failures import FailedOp, backward_inside, value_needed
-from meshfuse.frontend.jit.indexing import with_scalar_indices_applied
+from meshfuse.frontend.jit.indexing import ScalarIndexing
 from meshfuse.frontend.jit.inputs import Inputs
 from meshfuse.frontend.jit.sizes import like_in_autograd
 from meshfuse.frontend.jit.snapshot import Snapshot
@@ -61,6 +61,7 @@ class Substitution(TorchFunctionMode):
         self._stand_ins = {id(given.tensor): stand_in for given, stand_in in zip(inputs.tensors, stand_ins)}
         self._originals = {id(stand_in): given.tensor for given, stand_in in zip(inputs.tensors, stand_ins)}
         self._snapshot = Snapshot()
+        self._indexing = ScalarIndexing()
         self._thread = threading.get_ident()
         self._checkpoints = itertools.count()
 
@@ -83,6 +84,12 @@ class Substitution(TorchFunctionMode):
 
     def swap_arguments(self, tree: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, self._stand_in, tree)
+
+    def swap_up_to_date(self, values: Any) -> Any:
+        """For values that leave the function's code without passing through a torch function."""
+        with function_modes_disabled():
+            self._indexing.before_use(values)
+        return self.swap(values)
 
     def swap(self, value: Any) -> Any:
         """For what the function hands to torch, or returns. A real tensor there is one that it captured."""
@@ -125,11 +132,13 @@ class Substitution(TorchFunctionMode):
             self._reject_write_to_leaf(traced_args[0])
         fx_traceback.set_stack_trace([line])
         try:
-            if name == "__getitem__":
-                traced_args = with_scalar_indices_applied(*traced_args)
+            self._indexing.before_use((traced_args, traced_kwargs))
+            if name in ("__getitem__", "__setitem__"):
+                traced_args = (*self._indexing.apply(*traced_args[:2]), *traced_args[2:])
             # oneDNN's LSTM returns what its backward needs only in grad mode, and graphs run outside it.
             with without_onednn() if function is torch.lstm else contextlib.nullcontext():
                 result = function(*traced_args, **traced_kwargs)
+            self._indexing.after_use((traced_args, traced_kwargs))
         except Exception as error:
             self.failed_op = FailedOp(error, function, (traced_args, traced_kwargs))
             raise
@@ -187,7 +196,7 @@ class Substitution(TorchFunctionMode):
             checkpointed, _preserve_rng_state, *rest = args
             with self._recomputed():
                 return checkpointed(*rest)
-        return native_apply(function)(*self.swap(args), **kwargs)
+        return native_apply(function)(*self.swap_up_to_date(args), **kwargs)
 
     def _checkpoint(self, original: Callable[[], Iterator[None]]) -> Iterator[None]:
         if threading.get_ident() != self._thread:

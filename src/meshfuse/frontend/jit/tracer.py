@@ -151,7 +151,7 @@ class _FlatFunction:
             with substitution.active(), recording(self.annotations):
                 args, kwargs = substitution.swap_arguments((self._call.args, self._call.kwargs))
                 self.outline = outputs.take_apart(self._call.function(*args, **kwargs), results)
-                results = substitution.swap(results)
+                results = substitution.swap_up_to_date(results)
         finally:
             self.failed_op = substitution.failed_op
             self.reads_offsets |= substitution.reads_offsets
