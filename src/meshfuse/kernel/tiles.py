@@ -3,7 +3,7 @@
 A square tile, as wide as a vector, is read along the axis that suits each tensor and transposed in registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from meshfuse.graph.symbolic import Axis, Size, hint
 from meshfuse.kernel.ir import Access, Kernel, digits_of, extent_of, stride_along
@@ -39,7 +39,13 @@ def crosswise_accesses(kernel: Kernel, across: tuple[Axis, ...]) -> list[Access]
 
 
 def emit_tile(
-    kernel: Kernel, outer: Point, across: tuple[Axis, ...], lanes: int, tile: tuple[Value, Value], unrolled: bool
+    kernel: Kernel,
+    outer: Point,
+    across: tuple[Axis, ...],
+    lanes: int,
+    tile: tuple[Value, Value],
+    unrolled: bool,
+    prefetch: Callable[[Sequence[Access], Point], None] = lambda _accesses, _line: None,
 ) -> None:
     """`tile` counts whole tiles, along `across` and along the innermost axis. Tiles may overhang the tensor."""
     code, along = outer.code, kernel.axes[-1:]
@@ -65,12 +71,14 @@ def emit_tile(
     results = {store: code.array(store.buffer.dtype, lanes, lanes) for store in kernel.stores}
     with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_across(enter_along(outer, number), None)
+        prefetch(crosswise, point)
         for load, array in loads.items():
             code.set(array, point.value(load), number)
     for array in loads.values():
         code.emit(Transpose(array))
     with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_along(enter_across(outer, number), None)
+        prefetch([access for access in kernel.streams if access not in crosswise], point)
         point.values.update({load: code.get(array, number) for load, array in loads.items()})
         for store, array in results.items():
             code.set(array, point.value(store.value), number)

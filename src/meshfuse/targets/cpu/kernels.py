@@ -1,11 +1,12 @@
 """The loops of each CPU schedule. Each thread takes its share of the outermost one."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
 from meshfuse.kernel.accumulate import Accumulator, merge_lanes, publish, state_of
-from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value
 from meshfuse.kernel.passes import Pass, cost_of, handed_on, passes_of
 from meshfuse.kernel.points import Point, lane_axis, positions_at
@@ -17,8 +18,10 @@ from meshfuse.targets.cpu.schedules import CACHED_ROW, CHUNK, COLUMN_TILE, WORTH
 from meshfuse.targets.cpu.vectors import CpuCode
 
 _BATCH = 4  # vectors that are merged pairwise before they join a running state
-_TILE_BLOCK = 4  # tiles along each side of a block that stays in the cache
+_TILE_BLOCK = 8  # tiles along each side of a block that stays in the cache
 _NARROW_SUMS = 4096  # elements that float32 adds up without drifting, lanes and batches helping
+_RUN_PREFETCH = 2048  # bytes; much arithmetic between loads keeps the processor from looking that far itself
+_TILE_PREFETCH = 128  # bytes; the processor does not follow so many short lines
 
 
 def generate(code: CpuCode, kernel: Kernel, schedule: Map | Tiles | Rows | Columns) -> None:
@@ -93,6 +96,14 @@ class _Run:
                 yield [(self.point(self.whole, True), self.whole)]
 
 
+def _prefetch(accesses: Sequence[Access], point: Point, bytes_ahead: int) -> None:
+    for load in accesses:
+        if isinstance(load, Load) and load.mask is TRUE and not looked_up_in(load.offset):
+            place, _ = point.place(load)
+            if place.offset.lanes == 1:
+                point.code.effect(prefetch_template(load.buffer, point.code.index_dtype, bytes_ahead), place.offset)
+
+
 def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
     split = len(kernel.axes) - schedule.vector_axes
     outer, inner = kernel.axes[:split], kernel.axes[split:]
@@ -102,6 +113,7 @@ def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
             task.store(kernel.stores)
             continue
         for ((point, _),) in _Run(task, inner, (numbers[chunks], CHUNK)).batches(1):
+            _prefetch(kernel.streams, point, _RUN_PREFETCH)
             point.store(kernel.stores)
 
 
@@ -109,11 +121,12 @@ def _tiles(code: CpuCode, kernel: Kernel, schedule: Tiles) -> None:
     others = [axis for axis in kernel.axes[:-1] if axis not in schedule.across]
     counts = [ceil_div(extent_of(axes), code.lanes) for axes in (schedule.across, kernel.axes[-1:])]
     blocks = [Axis(name, ceil_div(count, _TILE_BLOCK)) for name, count in zip(("block_across", "block_along"), counts)]
+    prefetch = functools.partial(_prefetch, bytes_ahead=_TILE_PREFETCH)
     for task, numbers in _tasks(code, (*others, *blocks)):
         firsts = [numbers[block] * _TILE_BLOCK for block in blocks]
         ends = [(first + _TILE_BLOCK).map(P.minimum, code.size(count)) for first, count in zip(firsts, counts)]
         with code.loop(firsts[0], ends[0]) as across, code.loop(firsts[1], ends[1]) as along:
-            emit_tile(kernel, task, schedule.across, code.lanes, (across, along), unrolled=False)
+            emit_tile(kernel, task, schedule.across, code.lanes, (across, along), unrolled=False, prefetch=prefetch)
 
 
 def _runs_of_row(code: CpuCode, kernel: Kernel, row: Point, piece: tuple[Value, Size] | None) -> Iterator[_Run]:
@@ -171,8 +184,10 @@ def _one_row(
                     point.values.update({s: code.get(kept[s], slot) for s in needed if s in computed})
                     for scalar in (scalar for scalar in needed if scalar not in computed):
                         code.set(kept[scalar], point.value(scalar), slot)
-                    if number == 1 and kernel.parallel:
-                        _prefetch_next_row(code, kernel, point)
+                    if number == 0:
+                        _prefetch(kernel.streams, point, _RUN_PREFETCH)
+                    elif number == 1 and kernel.parallel:
+                        _prefetch_next_row(kernel, point)
                     one.visit([point])
                     for total in columns if one.columns else ():
                         total.add(state_of(total.reduction, [point], across_lanes=False), slot)
@@ -184,15 +199,10 @@ def _one_row(
     row.store(kernel.row_stores)
 
 
-def _prefetch_next_row(code: CpuCode, kernel: Kernel, point: Point) -> None:
+def _prefetch_next_row(kernel: Kernel, point: Point) -> None:
     """Later passes read the cache, so memory would sit idle."""
     last = kernel.parallel[-1]
-    ahead = point.at({last: point.positions[last] + 1}, {})
-    for load in kernel.streams:
-        if isinstance(load, Load) and load.mask is TRUE and not looked_up_in(load.offset):
-            place, _ = ahead.place(load)
-            if place.offset.lanes == 1:
-                code.effect(prefetch_template(load.buffer, code.index_dtype), place.offset)
+    _prefetch(kernel.streams, point.at({last: point.positions[last] + 1}, {}), bytes_ahead=0)
 
 
 def _rows(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:

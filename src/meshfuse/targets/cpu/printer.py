@@ -73,9 +73,10 @@ def _lane_list(lanes: Sequence[int], element: str = "i32") -> str:
     return f"<{len(lanes)} x {element}> <" + ", ".join(f"{element} {lane}" for lane in lanes) + ">"
 
 
-def prefetch_template(buffer: Buffer, index_dtype: torch.dtype) -> str:
+def prefetch_template(buffer: Buffer, index_dtype: torch.dtype, bytes_ahead: int) -> str:
     address = f"getelementptr {_memory_type(buffer.dtype)}, ptr %{buffer.name}, {element_type(index_dtype)} {{0}}"
-    return f"{address}\ncall void @llvm.prefetch.p0(ptr {{previous}}, i32 0, i32 2, i32 1)"
+    ahead = f"getelementptr i8, ptr {{previous}}, i64 {bytes_ahead}"
+    return f"{address}\n{ahead}\ncall void @llvm.prefetch.p0(ptr {{previous}}, i32 0, i32 2, i32 1)"
 
 
 class Printer:
@@ -131,8 +132,10 @@ class Printer:
                 return self.shuffle(result, sources, chosen)
             case Native(_, template, operands):
                 *leading, last = template.split("\n")
-                previous = [self.temporary(line.format(*map(_name, operands))) for line in leading]
-                return last.format(*map(_name, operands), previous="".join(previous[-1:]))
+                previous = ""
+                for line in leading:
+                    previous = self.temporary(line.format(*map(_name, operands), previous=previous))
+                return last.format(*map(_name, operands), previous=previous)
             case Read(result, place):
                 return self.read(result, place)
             case Write(place, value):
