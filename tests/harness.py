@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
 from meshfuse import targets
+from meshfuse.targets.cpu import schedules as cpu_schedules
 from meshfuse.targets.cpu.native import Processor, host_processor
 from meshfuse.targets.cpu.target import CpuTarget
 
@@ -30,6 +31,8 @@ def device_of(target):
 
 def generating_for(target):
     """Within this, CPU tensors are computed by the named target."""
+    if target == "streaming":  # the CPU, treating small results as it does those that overflow the cache
+        return mock.patch.multiple(cpu_schedules, STREAMED_BYTES=0, PEELED_ROW=cpu_schedules.WIDEST_VECTOR)
     if target not in _STAND_INS:
         return contextlib.nullcontext()
     return mock.patch.object(targets, "target_for", lambda device: _STAND_INS[target])

@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--programs", type=int, default=20_000)
-    parser.add_argument("--target", default="cpu", choices=("cpu", "avx2", "portable", "shim", "cuda"))
+    parser.add_argument("--target", default="cpu", choices=("cpu", "streaming", "avx2", "portable", "shim", "cuda"))
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
     parser.add_argument("--retry", action="store_true", help="check only the programs saved in the folder")
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, device_of, generating_for, on_every_processor, on_targets
+from harness import AVX2, check, device_of, generating_for, on_every_processor, on_targets
 
 import meshfuse
 
@@ -58,6 +58,38 @@ def test_softmax(target, shape):
     x = randn(*shape) * 3
     x[0, : shape[1] // 2] = -torch.inf
     assert len(check(target, lambda x: x.softmax(-1), x, rtol=1e-5, atol=0).kernels) == 1
+
+
+@pytest.mark.parametrize("target", ["cpu", AVX2, "portable"])
+@pytest.mark.parametrize("length", [4097, 50257])
+def test_large_misaligned_results_are_peeled_and_stored_past_the_cache(target, length):
+    x, weight = whole_numbers(2**22 // length + 1, length), whole_numbers(length)
+    for function, exact in [
+        (torch.add, True),
+        (lambda x, weight: x - (x * weight).sum(-1, keepdim=True), True),
+        (lambda x, weight: (x + weight).softmax(-1), False),
+    ]:
+        (kernel,) = check(target, function, x, weight, exact=exact).kernels
+        assert "ends peeled" in kernel.schedule
+        assert "!nontemporal" in kernel.source
+
+
+@pytest.mark.parametrize("shape", [(19, 17), (17, 197), (18, 4099), (17, 8193)])
+def test_peeling_visits_each_element_once_at_every_alignment(shape):
+    x = whole_numbers(*shape, dtype=torch.bfloat16)
+    for function in (lambda x: x + x[0], lambda x: (x + 1, x.float().sum(-1), x.argmax(-1))):
+        (kernel,) = check("streaming", function, x, exact=True).kernels
+        assert "ends peeled" in kernel.schedule
+
+
+@pytest.mark.parametrize(
+    "length, dtype, is_kept",
+    [(2**18, torch.float32, True), (2**18 + 1, torch.float32, False), (2**18, torch.float64, False)],
+)
+def test_a_long_row_keeps_its_exponentials_while_they_fit_the_stack(length, dtype, is_kept):
+    x = randn(torch.get_num_threads(), length, dtype=dtype)
+    (kernel,) = check("cpu", lambda x: x.softmax(-1), x, rtol=2e-5, atol=0).kernels
+    assert ("kept" in kernel.schedule) == is_kept
 
 
 @on_targets

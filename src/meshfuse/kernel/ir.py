@@ -130,6 +130,12 @@ class Kernel:
         return [access for access in self.accesses if 2 * hint(extent_of(axes_of(access.offset))) > largest]
 
     @cached_property
+    def leading_access(self) -> Access | None:
+        """The access whose alignment a row is peeled for. A misaligned store costs far more than a misaligned load."""
+        contiguous = [access for access in self.streams if stride_along(access, self.axes[-1]) == 1]
+        return max(contiguous, key=lambda access: isinstance(access, Store), default=None)
+
+    @cached_property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(access.buffer for access in self.accesses))
 

@@ -26,7 +26,7 @@ from meshfuse.graph.symbolic import (
     unflatten,
 )
 from meshfuse.kernel.interleave import interleaved_groups, lanes_of_turn, lanes_of_vector
-from meshfuse.kernel.ir import Access, Store, scalars_of
+from meshfuse.kernel.ir import Access, Kernel, Store, scalars_of
 from meshfuse.kernel.loops import Code, Fail, Place, Value, Write, all_of, index_add, index_mul
 from meshfuse.kernel.scalars import (
     TRUE,
@@ -153,6 +153,12 @@ class Point:
         if not self._varies_by_lane(offset - lane):
             return self._vector_at(access.buffer, offset - lane, mask), self.lanes
         return Place(access.buffer, self.code.spread(self.index(offset), self.lanes), mask, False), self.lanes
+
+    def misaligned_head(self, kernel: Kernel, lanes: int) -> Size:
+        """How many elements of this row come before its first aligned vector."""
+        assert kernel.leading_access is not None
+        start = recombine(substitute(kernel.leading_access.offset, {**self.positions, kernel.axes[-1]: 0}))
+        return 0 if looked_up_in(start) else -start % lanes
 
     def _bound(self, index: Size) -> Size:
         return recombine(substitute(index, self.positions))

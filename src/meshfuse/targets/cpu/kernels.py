@@ -8,13 +8,13 @@ from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
 from meshfuse.kernel.accumulate import Accumulator, merge_lanes, publish, state_of
 from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value
-from meshfuse.kernel.passes import Pass, cost_of, handed_on, passes_of
+from meshfuse.kernel.passes import Pass, passes_of
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, Scalar, looked_up_in
 from meshfuse.kernel.split import piece_axis
 from meshfuse.kernel.tiles import emit_tile
 from meshfuse.targets.cpu.printer import prefetch_template
-from meshfuse.targets.cpu.schedules import CACHED_ROW, CHUNK, COLUMN_TILE, WORTH_KEEPING, Columns, Map, Rows, Tiles
+from meshfuse.targets.cpu.schedules import CACHED_ROW, CHUNK, COLUMN_TILE, Columns, Map, Rows, Tiles, worth_keeping
 from meshfuse.targets.cpu.vectors import CpuCode
 
 _BATCH = 4  # vectors that are merged pairwise before they join a running state
@@ -54,31 +54,37 @@ def _task(outer: Point, axes: Sequence[Axis], number: Value) -> tuple[Point, dic
 
 
 class _Run:
-    """Vectors along some axes taken as one: all of them, or those of one chunk."""
+    """Vectors along some axes taken as one: all of them, or those of one chunk.
 
-    def __init__(self, outer: Point, axes: Sequence[Axis], chunk: tuple[Value, int] | None = None) -> None:
+    The first `head` elements get a masked vector of their own, so that the others are aligned.
+    """
+
+    def __init__(
+        self, outer: Point, axes: Sequence[Axis], chunk: tuple[Value, int] | None = None, head: Size = 0
+    ) -> None:
         assert isinstance(outer.code, CpuCode)
-        self.outer, self.axes, self.code = outer, axes, outer.code
-        self.lanes, self.length = self.code.lanes, extent_of(axes)
-        self.first, self.count = self.code.constant(0), self.code.size(ceil_div(self.length, self.lanes))
-        self.whole = self.code.size(self.length // self.lanes)
+        self.outer, self.axes, self.head, self.code = outer, axes, head, outer.code
+        self.lanes, self.length = self.code.lanes, extent_of(axes) - head
+        self.first, self.count = self.code.constant(0), outer.index(ceil_div(self.length, self.lanes))
+        self.whole = outer.index(self.length // self.lanes)
         if chunk and not is_nonnegative(chunk[1] - self.length):
             number, size = chunk[0], chunk[1] // self.lanes
             self.first = number * size
             self.count, self.whole = ((end - self.first).map(P.minimum, size) for end in (self.count, self.whole))
+            if head != 0:  # the row may now end before its last chunk starts
+                self.whole = self.whole.map(P.maximum, 0)
 
-    def point(self, slot: Value, is_masked: bool, outer: Point | None = None) -> Point:
-        vector, number = Axis("vector", ceil_div(self.length, self.lanes)), self.first + slot
-        mask = (
-            self.code.lane_numbers(self.lanes) < self.code.size(self.length) - number * self.lanes
-            if is_masked
-            else None
-        )
-        positions = positions_at(vector * self.lanes + lane_axis(self.lanes), self.axes)
-        return (outer or self.outer).at(positions, {vector: number}, self.lanes, mask)
+    def point(self, slot: Value, is_masked: bool) -> Point:
+        vector, number = Axis("vector", ceil_div(extent_of(self.axes), self.lanes)), self.first + slot
+        mask = self._first_lanes(self.outer.index(self.length) - number * self.lanes) if is_masked else None
+        positions = positions_at(self.head + vector * self.lanes + lane_axis(self.lanes), self.axes)
+        return self.outer.at(positions, {vector: number}, self.lanes, mask)
+
+    def _first_lanes(self, count: Value) -> Value:
+        return self.code.lane_numbers(self.lanes) < count
 
     def batches(self, size: int) -> Iterator[list[tuple[Point, Value]]]:
-        """Whole vectors `size` at a time, then one by one, then a masked one. Each comes with its number in the run."""
+        """Whole vectors `size` at a time, then one by one, then the masked ones. Each comes with a slot of its own."""
         code, done = self.code, self.code.constant(0)
         if not is_nonnegative(size * self.lanes - 1 - self.length):
             done = (
@@ -94,6 +100,10 @@ class _Run:
         if self.length % self.lanes != 0:
             with code.when(self.whole < self.count):
                 yield [(self.point(self.whole, True), self.whole)]
+        if self.head != 0:
+            head, positions = self.outer.index(self.head), positions_at(lane_axis(self.lanes), self.axes)
+            with code.when(self.first.equals(0) & (head > 0)):
+                yield [(self.outer.at(positions, {}, self.lanes, self._first_lanes(head)), self.count)]
 
 
 def _prefetch(accesses: Sequence[Access], point: Point, bytes_ahead: int) -> None:
@@ -112,7 +122,8 @@ def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
         if not inner:
             task.store(kernel.stores)
             continue
-        for ((point, _),) in _Run(task, inner, (numbers[chunks], CHUNK)).batches(1):
+        head = task.misaligned_head(kernel, code.lanes) if schedule.peels else 0
+        for ((point, _),) in _Run(task, inner, (numbers[chunks], CHUNK), head).batches(1):
             _prefetch(kernel.streams, point, _RUN_PREFETCH)
             point.store(kernel.stores)
 
@@ -129,13 +140,16 @@ def _tiles(code: CpuCode, kernel: Kernel, schedule: Tiles) -> None:
             emit_tile(kernel, task, schedule.across, code.lanes, (across, along), unrolled=False, prefetch=prefetch)
 
 
-def _runs_of_row(code: CpuCode, kernel: Kernel, row: Point, piece: tuple[Value, Size] | None) -> Iterator[_Run]:
+def _runs_of_row(
+    code: CpuCode, kernel: Kernel, row: Point, piece: tuple[Value, Size] | None, peels: bool
+) -> Iterator[_Run]:
     *outer, inner = kernel.reduced
     chunks = Axis("chunk", ceil_div(inner.extent, CHUNK) if piece else 1)
     first, last = _part_of(code, extent_of((*outer, chunks)), piece)
     with code.loop(first, last) as number:
         point, numbers = _task(row, (*outer, chunks), number)
-        yield _Run(point, [inner], (numbers[chunks], CHUNK) if piece else None)
+        head = point.misaligned_head(kernel, code.lanes) if peels else 0
+        yield _Run(point, [inner], (numbers[chunks], CHUNK) if piece else None, head)
 
 
 def _part_of(code: CpuCode, count: Size, piece: tuple[Value, Size] | None) -> tuple[Value, Value]:
@@ -167,8 +181,9 @@ def _one_row(
     columns: Sequence[Accumulator] = (),
 ) -> None:
     length, passes = extent_of(kernel.reduced), passes_of(kernel)
-    costly = [scalar for scalar in handed_on(kernel) if schedule.keeps and cost_of(scalar) >= WORTH_KEEPING]
-    kept: dict[Scalar, Array] = {s: code.array(s.dtype, code.lanes, _slots(code, length, CACHED_ROW)) for s in costly}
+    costly = worth_keeping(kernel) if schedule.room else []
+    slots = _slots(code, length, schedule.room) + schedule.peels
+    kept: dict[Scalar, Array] = {scalar: code.array(scalar.dtype, code.lanes, slots) for scalar in costly}
     computed: set[Scalar] = set()
     for number, one in enumerate(passes):
         totals = [
@@ -177,7 +192,7 @@ def _one_row(
         ]
         for total in totals:
             total.clear()
-        for run in _runs_of_row(code, kernel, row, piece):
+        for run in _runs_of_row(code, kernel, row, piece, schedule.peels):
             for batch in run.batches(_batch_for(one)):
                 for point, slot in batch:
                     needed = [scalar for scalar in kept if scalar in one.scalars]

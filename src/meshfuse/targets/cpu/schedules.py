@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from meshfuse.graph.symbolic import Axis, Size
+from meshfuse.graph.symbolic import Axis, Size, is_multiple
 from meshfuse.kernel.axes import unroll_tiny_axes
-from meshfuse.kernel.ir import Kernel, extent_of, stride_along
+from meshfuse.kernel.ir import Kernel, Store, extent_of, stride_along
 from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
-from meshfuse.kernel.scalars import Apply, Load, axes_of
+from meshfuse.kernel.scalars import Apply, Load, Scalar, axes_of
 from meshfuse.kernel.split import carry_columns, split_rows, tabulate
 from meshfuse.kernel.tiles import crosswise_axes
 from meshfuse.targets.splitting import (
@@ -25,6 +25,8 @@ CHUNK = 4096  # elements of the innermost axis in one task
 COLUMN_TILE = 2048  # columns whose states stay in the first-level cache
 CACHED_ROW = 32768  # elements of a row that stays in the second-level cache between passes
 STREAMED_BYTES = 16 << 20  # a result this large would push everything else out of the cache
+KEPT_BYTES = 1 << 20  # half of the smallest stack that glibc gives a thread by default
+PEELED_ROW = 2048  # elements of a row that repay a masked vector at each end
 WORK_PER_THREAD = 100_000  # element-instructions that repay waking a thread
 SHORTEST_VECTOR = 6
 WIDEST_VECTOR = 16
@@ -37,9 +39,10 @@ class Map:
 
     vector_axes: int
     streams: bool
+    peels: bool = False
 
     def __str__(self) -> str:
-        return "a map in vectors" + ", stored past the cache" * self.streams
+        return "a map in vectors" + ", stored past the cache" * self.streams + ", ends peeled" * self.peels
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,17 @@ class Tiles:
 class Rows:
     """A thread owns a row, or one of its pieces, or a share of the rows with its own sums of their columns."""
 
-    keeps: bool  # costly values wait on the stack for later passes
+    room: int  # elements on the stack for each costly value that later passes need, or 0 to compute it again
     streams: bool
+    peels: bool = False
     pieces: Size | None = None
     carriers: Size | None = None
 
     def __str__(self) -> str:
         words = ["rows, one thread to a row"]
-        words += ["costly values kept between passes"] if self.keeps else []
+        words += ["costly values kept between passes"] if self.room else []
         words += ["stored past the cache"] if self.streams else []
+        words += ["ends peeled"] if self.peels else []
         words += [f"cut into {self.pieces} pieces"] if self.pieces else []
         words += [f"column sums carried in {self.carriers} parts"] if self.carriers else []
         return ", ".join(words)
@@ -132,10 +137,23 @@ def _streams(kernel: Kernel, plan: Plan) -> bool:
     )
 
 
+def _streams_and_peels(kernel: Kernel, plan: Plan) -> tuple[bool, bool]:
+    """Only aligned stores can go past the cache. Misaligned rows get them by peeling, if they are long."""
+    if not _streams(kernel, plan):
+        return False, False
+    store, inner = kernel.leading_access, kernel.axes[-1]
+    if not isinstance(store, Store) or is_multiple(store.offset - inner, WIDEST_VECTOR):
+        return True, False
+    is_long = plan.size(inner.extent) >= PEELED_ROW
+    return is_long, is_long
+
+
 def _map(kernel: Kernel, plan: Plan) -> Map | Tiles:
     if across := crosswise_axes(kernel):
         return Tiles(across, _streams(kernel, plan))
-    return Map(len(kernel.axes) if _is_tiny(extent_of(kernel.axes[-1:])) else 1, _streams(kernel, plan))
+    if _is_tiny(extent_of(kernel.axes[-1:])):
+        return Map(len(kernel.axes), _streams(kernel, plan))
+    return Map(1, *_streams_and_peels(kernel, plan))
 
 
 def _pieces(kernel: Kernel, plan: Plan, tasks: int) -> int:
@@ -144,21 +162,28 @@ def _pieces(kernel: Kernel, plan: Plan, tasks: int) -> int:
     return 1 if tasks % threads == 0 or tasks >= 4 * threads else threads
 
 
-def _keeps(kernel: Kernel) -> bool:
-    return len(kernel.reduced) == 1 and any(cost_of(scalar) >= WORTH_KEEPING for scalar in handed_on(kernel))
+def worth_keeping(kernel: Kernel) -> list[Scalar]:
+    return [scalar for scalar in handed_on(kernel) if cost_of(scalar) >= WORTH_KEEPING]
+
+
+def _room(kernel: Kernel, plan: Plan) -> int:
+    """It is one of two sizes, so that a row's length can vary without compiling."""
+    element_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping(kernel))
+    if len(kernel.reduced) > 1 or not element_bytes:
+        return 0
+    most = KEPT_BYTES // element_bytes
+    return next((room for room in (min(CACHED_ROW, most), most) if plan.extent(kernel.reduced) <= room), 0)
 
 
 def _plan_rows(kernel: Kernel, plan: Plan, may_split: bool) -> None:
-    if plan.extent(kernel.reduced) <= CACHED_ROW:
-        plan.add(kernel, Rows(_keeps(kernel), _streams(kernel, plan)))
-        return
-    kernel, pieces = merge_passes(kernel), _pieces(kernel, plan, plan.extent(kernel.parallel)) if may_split else 1
+    is_cached, room = plan.extent(kernel.reduced) <= CACHED_ROW, _room(kernel, plan)
+    pieces = _pieces(kernel, plan, plan.extent(kernel.parallel)) if may_split and not is_cached else 1
     if pieces == 1:
-        plan.add(kernel, Rows(False, _streams(kernel, plan)))
+        plan.add(kernel if is_cached or room else merge_passes(kernel), Rows(room, *_streams_and_peels(kernel, plan)))
         return
     size = plan.tuned("pieces", pieces)
-    split = split_rows(kernel, size, (), plan.prefix)
-    plan.add(split.partial, Rows(False, _streams(split.partial, plan), pieces=size))
+    split = split_rows(merge_passes(kernel), size, (), plan.prefix)
+    plan.add(split.partial, Rows(0, _streams(split.partial, plan), pieces=size))
     plan_after_pieces(split, plan, plan_kernel)
 
 
@@ -170,7 +195,7 @@ def _plan_rows_and_columns(kernel: Kernel, plan: Plan) -> None:
     threads = min(torch.get_num_threads(), threads_for(kernel, plan))
     carriers = plan.tuned("carriers", threads * -(-plan.extent(kernel.parallel) // (128 * threads)) or 1)
     split = carry_columns(kernel, carriers, plan.prefix)
-    plan.add(split.partial, Rows(_keeps(kernel), _streams(kernel, plan), carriers=carriers))
+    plan.add(split.partial, Rows(_room(kernel, plan), _streams(kernel, plan), carriers=carriers))
     plan_after_pieces(split, plan, plan_kernel)
 
 

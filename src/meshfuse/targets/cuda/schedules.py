@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from enum import Enum
 
 from meshfuse.graph.symbolic import Axis, Size
-from meshfuse.kernel.ir import Access, Kernel, Store, stride_along
 
 WARP = 32
 BLOCK = 256
@@ -129,9 +128,3 @@ class Geometry:
     cluster: Size = 1
     blocks_per_sm: int = 1
     most_threads: int = LARGEST_TEAM  # in a block, where that is chosen at launch
-
-
-def leading_access(kernel: Kernel) -> Access | None:
-    """The access whose alignment a row is peeled for. A misaligned store costs far more than a misaligned load."""
-    contiguous = [access for access in kernel.streams if stride_along(access, kernel.axes[-1]) == 1]
-    return max(contiguous, key=lambda access: isinstance(access, Store), default=None)

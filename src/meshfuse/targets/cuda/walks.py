@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from meshfuse.graph import primitives as P
-from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger, recombine, substitute
+from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
 from meshfuse.kernel.accumulate import Accumulator, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.loops import Array, Value, all_of
 from meshfuse.kernel.passes import Pass, passes_of
 from meshfuse.kernel.points import Point, lane_axis, positions_at
-from meshfuse.kernel.scalars import Load, Scalar, looked_up_in
-from meshfuse.targets.cuda.schedules import (
-    Rows,
-    leading_access,
-)
+from meshfuse.kernel.scalars import Load, Scalar
+from meshfuse.targets.cuda.schedules import Rows
 from meshfuse.targets.cuda.threads import CudaCode, States, stepped
 
 
@@ -29,10 +26,7 @@ class Walk:
         self.head: Size = 0
         self.count = row.index(self.most)
         if peels:
-            leading = leading_access(kernel)
-            assert leading is not None
-            start = recombine(substitute(leading.offset, {**row.positions, kernel.axes[-1]: 0}))
-            self.head = 0 if looked_up_in(start) else -start % lanes
+            self.head = row.misaligned_head(kernel, lanes)
             self.least = larger(self.length - lanes + 1, 0) // lanes
             self.count = (row.index(self.length) - row.index(self.head)).map(P.maximum, 0) / lanes
 

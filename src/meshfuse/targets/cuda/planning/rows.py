@@ -30,7 +30,6 @@ from meshfuse.targets.cuda.schedules import (
     Gpu,
     Home,
     Rows,
-    leading_access,
 )
 from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.splitting import (
@@ -171,7 +170,7 @@ def _has_fixed_rows(kernel: Kernel) -> bool:
 
 def _row_lanes(kernel: Kernel) -> tuple[int, bool]:
     """The width of a row's vectors, and whether it takes peeling to align them."""
-    lanes, inner, leading = widest_lanes(kernel), kernel.axes[-1], leading_access(kernel)
+    lanes, inner, leading = widest_lanes(kernel), kernel.axes[-1], kernel.leading_access
     is_aligned = leading is None or (is_multiple(inner.extent, lanes) and is_multiple(leading.offset - inner, lanes))
     is_long = not isinstance(inner.extent, int) or inner.extent >= 16 * lanes
     if not is_aligned and is_long and len(kernel.reduced) == 1 and not kernel.column_reductions:
