@@ -224,3 +224,24 @@ def test_a_loss_shares_the_kernel_of_its_softmax(target):
 @on_targets
 def test_rows_of_several_short_runs(target):
     check(target, lambda x: x.sum((0, 2)), whole_numbers(6, 300, 10), exact=True)
+
+
+@on_every_processor
+@pytest.mark.parametrize("length", [17, 25, 31])
+@pytest.mark.parametrize("source", [torch.int16, torch.int32, torch.int64, torch.float32])
+def test_a_narrowed_tail_leaves_its_neighbours_alone(target, length, source):
+    def function(x, *results):
+        for result in results:
+            result[:, :length] = x
+
+    dtypes = torch.bool, torch.int8, torch.int16, torch.int32, torch.bfloat16, torch.float16
+    results = [torch.full((3, 40), -1).to(dtype) for dtype in dtypes]
+    check(target, function, whole_numbers(3, length, dtype=source), *results, exact=True)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_reduction_that_becomes_a_map_streams_only_to_aligned_results(rows):
+    def function(x, result):
+        result.copy_(x.sum(0))
+
+    check("streaming", function, whole_numbers(rows, 640), torch.zeros(641)[1:], exact=True)

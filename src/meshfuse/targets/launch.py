@@ -97,6 +97,7 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         index_dtype = torch.int32 if largest_index(special, plan.values) < _INT32_LIMIT else torch.int64
         self.target.plan(special, plan)
         buffers = tuple(kernel.buffers)
+        misaligned |= frozenset(buffers) - self.target.buffers_to_align(kernel)  # a launch checks no others
         return Variant(tuple(plan.launches), buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
 
     def _checking_alignment(self, sizes: tuple[int, ...]) -> Launcher:

@@ -345,6 +345,10 @@ class Printer:
         element, lanes = _memory_type(value.dtype), value.lanes
         type, address, size = _vector(element, lanes), self.address(place), value.dtype.itemsize
         stored = self.temporary(f"zext {_typed(value)} to {type}") if value.dtype == torch.bool else _name(value)
+        if self.code.processor.has("avx512f") and lanes == self.code.lanes and element in ("i8", "i16", "i32"):
+            # LLVM 22.1 folds a truncation into a masked store and, if the mask is one lane, writes the wide element.
+            # It also makes masked stores of plain ones. An empty asm hides where the value came from.
+            stored = self.temporary(f'call {type} asm "", "=v,0"({type} {stored})')
         if self.is_lane_by_lane(place):
             name = (
                 f"scatter.{_suffix(element, lanes)}.v{lanes}p0"

@@ -112,7 +112,7 @@ class CpuTarget:
 
     def buffers_to_align(self, kernel: Kernel) -> set[Buffer]:
         """Only stores that go past the cache need it, and those are never in place."""
-        written = {store.buffer for store in kernel.element_stores if axes_of(store.offset)}
+        written = {store.buffer for store in kernel.stores if axes_of(store.offset)}
         return written - {load.buffer for load in kernel.loads}
 
     def plan(self, kernel: Kernel, plan: Plan) -> None:
