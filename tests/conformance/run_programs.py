@@ -8,6 +8,7 @@ import argparse
 import logging
 import multiprocessing
 import pickle
+import resource
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,7 @@ from conformance.differential import check_program
 from conformance.programs import draw_programs
 
 _BATCH = 250
+_MOST_BYTES = 6 << 30  # so that eager rejects a program whose lookups multiply two long axes
 
 
 def _save(path, program, problem):
@@ -30,6 +32,7 @@ def _forget(path):
 
 def _run_batch(seed, count, options, checked, failed):
     logging.disable(logging.CRITICAL)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     for number, program in enumerate(draw_programs(seed, count)):
         path = options.folder / f"{options.target}-{seed}-{number}"
         _save(path, program, "The process ended while this ran.")

@@ -191,3 +191,15 @@ def test_results_keep_their_layout(programs):
 def test_an_annotation_with_nothing_to_cut_makes_no_loop(programs):
     check("cpu", lambda x: stream(x, 0, 2).cumsum(0), randn(6, 5), fallbacks=["aten.cumsum.default"])
     assert outline(programs[-1]) == ["cumsum"]
+
+
+@on_targets
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("layout", ["gaps", "transposed"])
+def test_a_loop_reads_an_argument_that_was_updated_in_its_own_layout(target, dim, layout):
+    def function(x, rows, values):
+        x.index_copy_(0, rows, values)
+        return (stream(x.expand(2, 6, 8), dim, 2) * 2).contiguous()
+
+    x = randn(6, 12)[:, :8] if layout == "gaps" else randn(8, 6).T
+    check(target, function, x, torch.tensor([4, 1]), randn(2, 8), exact=True)

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
+from meshfuse.graph.collectives import collective_of, loop_of
 from meshfuse.graph.ir import (
     Call,
     Cat,
@@ -120,6 +121,14 @@ def _write(builder: Builder, base: Node, operands: list[Node], index: tuple[Size
     return builder.add(Write(base.op.strides, index, wraps), [base, *operands], base.type)
 
 
+def _laid_out_as_before(builder: Builder, new: Node, old: Node) -> Node:
+    """A value made in an input's memory has that input's strides, but loops and collectives were built for its own."""
+    layout = layout_of(old) if old.type else None
+    if layout is None or not isinstance(old.base.op, Store) or _is_laid_out_as(new.base, old.base.op.strides):
+        return new
+    return Tensor(builder, new).stored(layout.strides).node
+
+
 def _place_writes(graph: Graph) -> Graph:
     overwriters = _overwriters(graph)
     users = graph.users()
@@ -142,6 +151,10 @@ def _place_writes(graph: Graph) -> Graph:
                 if node.inputs[0] in overwriters and overwriters[node.inputs[0]] is overwriters[node]:
                     return inputs[0]
                 return _write(builder, inputs_now[overwriters[node]], inputs, positions(node.shape))
+            case Call() if (loop_of(node) or collective_of(node)) and any(x.base in overwriters for x in node.inputs):
+                return builder.add(
+                    node.op, [_laid_out_as_before(builder, *pair) for pair in zip(inputs, node.inputs)], None
+                )
             case Scatter(index, wraps) if scattered_dims(node) is None:
                 copy = Tensor(builder, inputs[0]).stored(wanted_strides(node), distinct=True).node
                 written = _write(builder, copy, inputs[1:], index, wraps)
