@@ -105,6 +105,26 @@ def test_branches_on_symbolic_sizes_are_guarded(programs):
         compiled(torch.ones(4, 3), torch.ones(6, 3))
 
 
+def test_a_guard_with_alternatives_does_not_excuse_the_others():
+    def function(x):
+        return x.unflatten(1, (-1, 4)).sum(2) + (1 if x.shape[0] < 10 else 2)  # the width is 4, or 4 divides it
+
+    compiled = jit(function)
+    for shape in ((2, 8), (3, 12), (20, 4), (1, 4)):
+        x = torch.ones(shape)
+        assert torch.equal(compiled(x), function(x))
+
+
+def test_a_guard_that_divides_by_zero_does_not_fit():
+    def function(x, y):
+        return x + 1 if y.shape[0] == 0 or x.shape[0] % y.shape[0] else x * 3
+
+    compiled = jit(function)
+    for lengths in ((4, 2), (9, 3), (6, 0)):
+        x, y = map(torch.ones, lengths)
+        assert torch.equal(compiled(x, y), function(x, y))
+
+
 @pytest.mark.filterwarnings("ignore:meshfuse.jit has traced")
 def test_strides_of_symbolic_tensors_are_guarded():
     compiled = jit(lambda x: x + 1)

@@ -58,6 +58,17 @@ def test_symbolic_entries_serve_other_sizes(programs):
     assert len(programs) == 2
 
 
+def test_a_guard_with_alternatives_does_not_excuse_the_others(programs):
+    def regroup(x):
+        return x.unflatten(1, (-1, 4)).transpose(1, 2).flatten(1) + 1  # a view at a width of 4, and else a copy
+
+    for shape in ((3, 12), (3, 4)):
+        torch.compiler.reset()
+        x = torch.randn(shape)
+        assert torch.equal(torch.compile(regroup, backend=meshfuse.backend, dynamic=True)(x), regroup(x))
+    assert len(programs) == 2
+
+
 def test_the_key_covers_our_source_and_the_mode(programs, monkeypatch):
     check(training=False)
     check(training=False, mode="reduce-overhead")

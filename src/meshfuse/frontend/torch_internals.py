@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -249,6 +249,18 @@ def new_size_symbol(shape_env: ShapeEnv, value: int) -> torch.SymInt:
     return shape_env.create_symintnode(symbol, hint=value, source=source)  # type: ignore[return-value]
 
 
+def guards_expression(
+    shape_env: ShapeEnv, placeholders: Sequence[Any], guards: Any = None, ignore_static: bool = True
+) -> str | None:
+    """All that tracing assumed, as Python in which placeholder 0 is `L['t0']`.
+
+    torch's `produce_guards_expression` leaves out the brackets, so one guard with an `or` can excuse all later ones.
+    """
+    sources: list[Any] = [LocalSource(f"t{number}") for number in range(len(placeholders))]
+    conditions = shape_env.produce_guards(placeholders, sources, guards=guards, ignore_static=ignore_static)
+    return " and ".join(f"({condition})" for condition in conditions) or None
+
+
 def example_value(shape_env: ShapeEnv, symbol: Any) -> int | None:
     """What the symbol was in the traced call, unless it depends on data."""
     value = shape_env.backed_var_to_val.get(symbol)
@@ -304,6 +316,7 @@ def aot_cache_kept_in(
         aot_config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),
         _patched(AOTAutogradCache, "iterate_over_candidates", local_candidates),
         _patched(AOTAutogradCache, "_write_to_local_cache", write),
+        _patched(ShapeEnv, "produce_guards_expression", guards_expression),
         _patched(autograd_cache, "has_triton_package", lambda: False),
         _patched(codecache, "torch_key", lambda: f"{torch.__version__} {torch.version.git_version}".encode()),
         _patched(codecache.CacheBase, "get_system", dict),

@@ -17,6 +17,7 @@ from meshfuse.frontend.torch_internals import (
     SYMPY_INTERP,
     TensorGuards,
     count_function_modes,
+    guards_expression,
     is_any_autocast_enabled,
     local_tensor,
     storage_id,
@@ -90,9 +91,9 @@ def _read_symbols(trace: Trace) -> list[str]:
     # Derived strides come last, so that torch checks them against the symbols and not the other way round.
     expressions = [*symbols, *(expression for expression, _ in stand_ins.derived)]
     values = [*stand_ins.symbols, *(value for _, value in stand_ins.derived)]
-    if values and (guard := stand_ins.shape_env.produce_guards_expression(values, ignore_static=False)):
+    if values and (guard := guards_expression(stand_ins.shape_env, values, ignore_static=False)):
         source.namespace.update(SYMPY_INTERP)
-        source.require(re.sub(r"L\['t(\d+)'\]", lambda match: expressions[int(match[1])], guard))
+        source.require_of_sizes(re.sub(r"L\['t(\d+)'\]", lambda match: expressions[int(match[1])], guard))
     return symbols
 
 

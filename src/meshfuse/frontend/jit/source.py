@@ -23,6 +23,14 @@ class Source:
     def require(self, condition: str) -> None:
         self._lines.append(f"if not ({condition}): return MISS")
 
+    def require_of_sizes(self, condition: str) -> None:
+        """Sizes that the trace never saw may make it divide by zero, or take a logarithm of that."""
+        self._lines += [
+            "try:",
+            f"    if not ({condition}): return MISS",
+            "except (ArithmeticError, ValueError): return MISS",
+        ]
+
     def assign(self, expression: str) -> str:
         (name,) = self._new_variables(1)
         self._lines.append(f"{name} = {expression}")
