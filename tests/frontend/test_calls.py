@@ -106,6 +106,37 @@ def test_results_alias_what_they_do_in_eager(compiler):
     assert (transposed.data_ptr(), transposed.stride()) == (y.data_ptr(), (1, 4))
 
 
+def regrouped(x):
+    """Only a guard, that the width is even, says that strides can describe this."""
+    halved = x[1:, ::2]
+    return halved.view(halved.shape[::-1])
+
+
+@pytest.mark.parametrize("base", [lambda x: x, lambda x: x + 1, lambda x: x.mul_(2)], ids=["input", "new", "updated"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_result_that_is_a_view_at_some_sizes_only_is_still_one(compiler, base, step):
+    def function(x):
+        y = base(x)
+        return y, regrouped(y)
+
+    compiled = compiler(function)
+    for rows, columns in ((3, 4), (5, 6), (4, 10)):
+        wide = torch.randn(rows, columns * step)
+        (whole, view), (_, expected) = compiled(wide.clone()[:, ::step]), function(wide.clone()[:, ::step])
+        assert torch.equal(view, expected)
+        assert view.is_set_to(regrouped(whole))
+
+
+def test_such_a_view_can_be_saved_for_backward(compiler):
+    def function(x, weight):
+        return regrouped(x) @ weight
+
+    compiled = compiler(function)
+    for rows, columns in ((3, 4), (5, 6), (4, 10)):
+        args = torch.randn(rows, columns), torch.randn(rows - 1, 3, requires_grad=True)
+        assert_close(gradients(compiled, *args), gradients(function, *args))
+
+
 def test_a_result_can_be_written_to(compiler):
     def then_scaled(function):
         return lambda x, weight: function(x, weight).mul_(3)

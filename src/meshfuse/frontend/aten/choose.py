@@ -85,11 +85,12 @@ def _has_rule(node: fx.Node) -> bool:
 
 
 class Choices:
-    def __init__(self, graph: fx.Graph, on_any_device: bool) -> None:
-        self._on_any_device = on_any_device
+    def __init__(self, graph: fx.Graph, on_mesh: bool) -> None:
+        self._on_mesh = on_mesh
         self.updates: set[fx.Node] = set()
         self.generated: set[fx.Node] = set()
         self.stored: dict[fx.Node, bool] = {}  # what PyTorch will see, and whether it must be distinct
+        self.true_views: set[fx.Node] = set()  # for which a copy will not do
         for node in graph.nodes:
             if node.op == "call_function":
                 self._classify(node)
@@ -127,7 +128,7 @@ class Choices:
                 self._expose(operand, distinct=mutates(node) or may_alias(node))
 
     def _has_target(self, node: fx.Node) -> bool:
-        return self._on_any_device or generates_for(next(tensors_in(example_of(node))).device)
+        return self._on_mesh or generates_for(next(tensors_in(example_of(node))).device)
 
     def _expose(self, node: fx.Node, distinct: bool) -> None:
         """Give the tensor that `node` is a view of the memory that it has in eager."""
@@ -139,4 +140,6 @@ class Choices:
             if node.target is aten.view.dtype:  # our views keep their dtype, so PyTorch has to make this one
                 self.generated.remove(node)
                 distinct = True
+            elif distinct and not self._on_mesh:  # a rank's piece has a layout of its own
+                self.true_views.add(node)
             node = producer.args[0]

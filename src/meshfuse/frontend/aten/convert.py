@@ -32,15 +32,15 @@ from meshfuse.graph.ir import (
     TensorType,
     Update,
 )
-from meshfuse.graph.layout import dense_strides
+from meshfuse.graph.layout import dense_strides, layout_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
 _SEEDS_PER_DRAW = 256
 
 
-def to_graph(module: fx.GraphModule, on_any_device: bool = False) -> Graph:
-    """Ops on a device that has no target stay calls into PyTorch, unless `on_any_device`."""
-    return _Converter(module, Choices(module.graph, on_any_device)).convert()
+def to_graph(module: fx.GraphModule, on_mesh: bool = False) -> Graph:
+    """Ops on a device that has no target stay calls into PyTorch, except on a mesh, which needs to see into them."""
+    return _Converter(module, Choices(module.graph, on_mesh)).convert()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,6 +108,8 @@ class _Converter:
             value = self._lower(node)
         else:
             return self._call(node)
+        if node in self.choices.true_views and isinstance(value, Tensor) and layout_of(value.node) is None:
+            return self._call(node)  # its strides follow from a guard on the sizes, which only PyTorch knows
         if node in self.choices.stored and isinstance(value, Tensor):
             return value.stored(self._strides_to_store(example), self.choices.stored[node])
         return value
@@ -165,6 +167,9 @@ class _Converter:
         return value if value.device == type.device else self.builder.tensor(Pointwise(P.copy), [value], type)
 
     def _call(self, node: fx.Node) -> Any:
+        return self._results(self._add_call(node), node.meta.get("val"), ())
+
+    def _add_call(self, node: fx.Node) -> Node:
         operands: dict[Node, Operand] = {}
 
         def refer(value: Any) -> Any:
@@ -177,7 +182,7 @@ class _Converter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: refer(self.values[operand]))
         is_listed = any(operand.type for operand in operands) or bool(list(tensors_in(example_of(node))))
         op = Call(node.target, args, dict(kwargs), may_alias(node), mutates(node), is_listed)
-        return self._results(self.builder.add(op, list(operands), None), node.meta.get("val"), ())
+        return self.builder.add(op, list(operands), None)
 
     def _results(self, call: Node, example: Any, path: tuple[int, ...]) -> Any:
         if isinstance(example, list | tuple):
@@ -208,6 +213,10 @@ class _Converter:
         self.values[new_value] = self.values[target]
         for view in views:
             self.values[view] = self._convert(view)
+        if self.values[views[-1]].node.base is not self.values[target].node:
+            # PyTorch had to make one. It must not be held to the traced strides, which are not the input's.
+            for view in views:
+                self.values[view] = self._results(self._add_call(view), None, ())
         return self._output(views[-1])
 
 

@@ -109,7 +109,7 @@ def compile_on_mesh(
 
 def _lowered(module: fx.GraphModule) -> Graph:
     # Ops must be ours to have factor rules, also on a device where they will then be interpreted.
-    return expand_arg_reductions(simplify(to_graph(module, on_any_device=True)))
+    return expand_arg_reductions(simplify(to_graph(module, on_mesh=True)))
 
 
 def _constraints(
