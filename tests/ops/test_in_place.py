@@ -81,6 +81,18 @@ def test_a_returned_view_of_an_updated_argument_starts_where_eagers_does(compile
     torch.compiler.reset()
 
 
+def test_an_update_through_a_view_whose_sizes_only_a_guard_relates_to_the_arguments():
+    def update(x):
+        pairs = x.unflatten(0, (-1, 2))
+        pairs[::2, 1] = 1
+        return pairs[1:], x.flatten() + 1
+
+    compiled = meshfuse.jit(update)
+    for rows in (12, 8, 14):
+        x, expected = sample(rows, 3), sample(rows, 3)
+        torch.testing.assert_close((compiled(x), x), (update(expected), expected), rtol=0, atol=0)
+
+
 @on_devices
 @over_dtypes(torch.float32, torch.bfloat16)
 def test_foreach_ops(target, dtype):

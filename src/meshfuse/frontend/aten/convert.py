@@ -121,6 +121,7 @@ class _Converter:
         return dense_strides(shape) if overlaps else strides
 
     def _update(self, target: Any, source: Any) -> Tensor:
+        source = source.expand(target.shape)  # the extents are equal, but perhaps only by a guard
         if not isinstance(source.node.op, Store):
             source = source.stored(distinct=True)
         self.updates.append(Update(target.node, source.node))
