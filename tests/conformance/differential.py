@@ -14,16 +14,25 @@ from torch.utils._pytree import tree_map
 import meshfuse
 
 _LARGEST_EXACT_SUM = 2**24
+_MOST_ELEMENTS = 2**24  # a lookup can multiply two long axes
 _EXACT, _ROUNDED = {"rtol": 0, "atol": 0}, {"rtol": 1e-4, "atol": 1e-5}
 
 
-def check_program(program, target):
+def _through_dynamo(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend=meshfuse.backend)
+
+
+COMPILERS = {"jit": meshfuse.jit, "torch.compile": _through_dynamo}
+
+
+def check_program(program, target, compiler="jit"):
     """Returns how many of its calls were compared. Eager rejects some, and the sums of others are not exact."""
     device, memory = device_of(target), GuardedMemory(program.placement)
     compared = 0
     with warnings.catch_warnings(action="ignore"), generating_for(target), memory.serving_programs():
         function = program.function()
-        compiled = meshfuse.jit(function)
+        compiled = COMPILERS[compiler](function)
         for extents in program.calls:
             if not _is_exact_in_eager(program, extents):
                 continue
@@ -56,6 +65,8 @@ def _is_exact_in_eager(program, extents):
     try:
         values = program.function(returning="locals()")(*program.inputs(extents))
     except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+        return False
+    if any(value.numel() > _MOST_ELEMENTS for value in values.values()):
         return False
     floats = [value for value in values.values() if value.is_floating_point()]
     return all(value.double().abs().nansum() < _LARGEST_EXACT_SUM for value in floats)

@@ -30,6 +30,7 @@ _DTYPES = (
 )
 _MOST_ELEMENTS = 300_000
 _MOST_STEPS = 12
+CALL_COUNTS = (1,) * 11 + (3,)  # symbolic sizes are slow to trace, so few programs get them
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,9 @@ def _extents(draw, profile):
 
 
 @st.composite
-def programs(draw, steps=STEPS):
+def programs(draw, steps, call_counts):
     profile = draw(st.sampled_from(_PROFILES))
-    calls = tuple(draw(_extents(profile)) for _ in range(draw(st.sampled_from((1,) * 11 + (3,)))))
+    calls = tuple(draw(_extents(profile)) for _ in range(draw(st.sampled_from(call_counts))))
     dims = draw(st.permutations(range(3)))[: draw(st.sampled_from((2, 3, 3)))]
     dtype = draw(st.sampled_from(_DTYPES))
     arguments = tuple(draw(_arguments(dims, dtype)) for _ in range(draw(st.integers(1, 3))))
@@ -121,7 +122,7 @@ def programs(draw, steps=STEPS):
     return Program(arguments, calls, tuple(draft.lines), tuple(exact), tuple(filter(None, rounded)), placement)
 
 
-def draw_programs(seed, count, steps=STEPS):
+def draw_programs(seed, count, steps=STEPS, call_counts=CALL_COUNTS):
     drawn = []
 
     @hypothesis.seed(seed)
@@ -132,7 +133,7 @@ def draw_programs(seed, count, steps=STEPS):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs(steps))
+    @hypothesis.given(programs(steps, call_counts))
     def keep(program):
         # Hypothesis often varies the example before, and nearly the same lines again would teach little.
         repeated = set(program.lines).intersection(drawn[-1].lines if drawn else ())

@@ -13,11 +13,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from conformance.differential import check_program
-from conformance.programs import draw_programs
+from conformance.differential import COMPILERS, check_program
+from conformance.programs import CALL_COUNTS, draw_programs
 
 _BATCH = 250
-_MOST_BYTES = 6 << 30  # so that eager rejects a program whose lookups multiply two long axes
+_MOST_BYTES = 3 << 30  # so that eager rejects a program whose lookups multiply two long axes
 
 
 def _save(path, program, problem):
@@ -33,11 +33,11 @@ def _forget(path):
 def _run_batch(seed, count, options, checked, failed):
     logging.disable(logging.CRITICAL)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-    for number, program in enumerate(draw_programs(seed, count)):
+    for number, program in enumerate(draw_programs(seed, count, call_counts=options.calls)):
         path = options.folder / f"{options.target}-{seed}-{number}"
         _save(path, program, "The process ended while this ran.")
         try:
-            checked.value += check_program(program, options.target) > 0
+            checked.value += check_program(program, options.target, options.compiler) > 0
         except Exception:
             _save(path, program, traceback.format_exc())
             checked.value += 1
@@ -50,7 +50,7 @@ def _retry(options):
     for path in sorted(options.folder.glob(f"{options.target}-*.pickle")):
         program = pickle.loads(path.read_bytes())
         try:
-            check_program(program, options.target)
+            check_program(program, options.target, options.compiler)
         except Exception:
             _save(path, program, traceback.format_exc())
             print(f"{path.stem} still fails")
@@ -64,7 +64,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--target", default="cpu", choices=("cpu", "streaming", "avx2", "portable", "shim", "cuda"))
+    parser.add_argument("--compiler", default="jit", choices=COMPILERS)
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
+    parser.add_argument("--calls", type=int, nargs="+", default=CALL_COUNTS, help="of each program, with other sizes")
     parser.add_argument("--retry", action="store_true", help="check only the programs saved in the folder")
     options = parser.parse_args()
     if options.retry:
