@@ -4,9 +4,12 @@ import ctypes
 import os
 
 import pytest
+import torch
 import torch.distributed as dist
-from harness import GPU
+from harness import GPU, generating_for
 from ranks import on_ranks
+
+import meshfuse
 
 pytest.importorskip("hypothesis")
 
@@ -40,6 +43,17 @@ def test_random_programs_match_eager_on_a_mesh(world):
     mesh, shared = world.mesh(), [draw_programs(0, PROGRAMS_ON_A_MESH, STEPS_ON_A_MESH) if world.rank == 0 else None]
     dist.broadcast_object_list(shared)
     _check_each(shared[0], lambda number, program: check_program_on_mesh(program, mesh, number))
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "shim"])
+def test_lanes_past_the_end_of_a_row_do_not_unmask_a_load(target):
+    def function(head, values, weight):
+        repeated = values[:, None].expand(-1, 21).flatten()  # its mask varies along a row, and its offset does not
+        return (torch.cat([head, repeated]).view(-1, 21) * weight).sum(1)
+
+    memory, args = GuardedMemory(Placement.AT_START), (torch.ones(5 * 21), torch.arange(7.0), torch.ones(21))
+    with generating_for(target), memory.serving_programs():
+        assert torch.equal(meshfuse.jit(function)(*map(memory.copy_of, args)), function(*args))
 
 
 def test_canaries_notice_a_write_past_the_end():

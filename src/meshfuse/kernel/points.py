@@ -39,7 +39,6 @@ from meshfuse.kernel.scalars import (
     NonNegative,
     Position,
     Scalar,
-    axes_of,
     looked_up_in,
     walk,
 )
@@ -123,7 +122,8 @@ class Point:
             self.code.emit(Write(place, self.code.spread(self.value(store.value), lanes)))
 
     def _read(self, load: Load) -> Value:
-        guards = [guard.holds for guard in self.guards if guard.axes & axes_of(load.offset)]
+        # The mask's axes count too: past their end, it may let through an offset that is out of bounds.
+        guards = [guard.holds for guard in self.guards if guard.axes & load.axes]
         group = self.code.interleaved.get(load)
         if group and (places := self._interleaved_places(group, guards)):
             vectors = [self.code.read(place, self.lanes) for place in places]
