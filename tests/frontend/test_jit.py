@@ -115,6 +115,19 @@ def test_a_guard_with_alternatives_does_not_excuse_the_others():
         assert torch.equal(compiled(x), function(x))
 
 
+def test_an_op_that_cannot_trace_symbolic_sizes_gets_fixed_ones(programs):
+    @torch.library.custom_op("test::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat(2)
+
+    doubled.register_fake(lambda x: x.new_empty({2: 4, 3: 6, 5: 10}[x.shape[0]]))  # a symbolic size has no hash
+    compiled = jit(lambda x: doubled(x) + 1)
+    for length in (2, 3, 5, 3):
+        x = torch.randn(length)
+        assert torch.equal(compiled(x), x.repeat(2) + 1)
+    assert len(programs) == 3
+
+
 def test_a_guard_that_divides_by_zero_does_not_fit():
     def function(x, y):
         return x + 1 if y.shape[0] == 0 or x.shape[0] % y.shape[0] else x * 3

@@ -67,6 +67,8 @@ def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
                 discover = False
             except _DependsOnMemory:
                 exact = True
+            except _NeedsFixedSizes:
+                history = History()
 
 
 class _FoundMoreInputs(Exception):
@@ -79,6 +81,10 @@ class _FoundAMesh(Exception):
 
 class _DependsOnMemory(Exception):
     """It matters where the inputs lie: one that is written shares memory, or the function asks for an offset."""
+
+
+class _NeedsFixedSizes(Exception):
+    """An op that eager can run could not be traced with symbolic sizes."""
 
 
 def _attempt(flat: "_FlatFunction", inputs: Inputs, stand_ins: StandIns, settings: aot.Settings) -> Trace:
@@ -98,6 +104,8 @@ def _attempt(flat: "_FlatFunction", inputs: Inputs, stand_ins: StandIns, setting
     except Exception as error:
         if (explained := explain_failure(error, flat.failed_op)) is not error:
             raise explained from None
+        if symbols and flat.failed_op and flat.failed_op.error is error:
+            raise _NeedsFixedSizes from None
         raise
     finally:
         del module.function  # AOTAutograd keeps the module, which must not keep this call's arguments
