@@ -137,6 +137,15 @@ def test_such_a_view_can_be_saved_for_backward(compiler):
         assert_close(gradients(compiled, *args), gradients(function, *args))
 
 
+@pytest.mark.parametrize("view", [lambda y: y.unfold(1, 4, 1), lambda y: y.expand(2, 3, 5), lambda y: y[:, ::2]])
+def test_the_gradient_of_a_result_that_overlaps_or_has_gaps_arrives_whole(compiler, view):
+    def function(x):
+        return view(x * 2)
+
+    x = torch.randn(3, 5, requires_grad=True)
+    assert_close(gradients(compiler(function), x), gradients(function, x))
+
+
 def test_a_result_can_be_written_to(compiler):
     def then_scaled(function):
         return lambda x, weight: function(x, weight).mul_(3)

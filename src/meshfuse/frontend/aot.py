@@ -18,6 +18,7 @@ from meshfuse.frontend.torch_internals import (
     TracingContext,
     aot_config,
     aot_module_simplified,
+    dense_tangents,
     min_cut_rematerialization_partition,
     tracing,
 )
@@ -77,7 +78,7 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
 def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Any:
     # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
     context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
-    with progress.step("tracing"), context, aot_config.patch(_CONFIG):
+    with progress.step("tracing"), context, aot_config.patch(_CONFIG), dense_tangents():
         return aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,

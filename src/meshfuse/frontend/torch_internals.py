@@ -19,6 +19,7 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import (
+    MemoryFormatMeta,
     MutationType,
     OutputType,
     SerializableAOTDispatchCompiler,
@@ -174,6 +175,19 @@ _native_apply = vars(torch._C._FunctionBase)["apply"]
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the microseconds that its Python wrapper spends looking for functorch."""
     return _native_apply.__get__(None, function)
+
+
+def dense_tangents() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd copies a result's gradient into that result's strides, which loses elements if they overlap."""
+    guess = MemoryFormatMeta.from_tensor
+
+    def from_tensor(result: torch.Tensor, *args: Any, **kwargs: Any) -> MemoryFormatMeta | None:
+        has_fixed_strides = result.layout == torch.strided and not result._has_symbolic_sizes_strides
+        if has_fixed_strides and torch._debug_has_internal_overlap(result):  # or gaps: it cannot always tell
+            return MemoryFormatMeta(memory_format=torch.contiguous_format)
+        return guess(result, *args, **kwargs)
+
+    return _patched(MemoryFormatMeta, "from_tensor", from_tensor)
 
 
 def uses_compiled_autograd() -> bool:
