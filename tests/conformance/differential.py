@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from dataclasses import replace
 
 import torch
 from conformance.compare import has_strides_of, significant_strides, traced_results
@@ -9,13 +10,14 @@ from conformance.guarded import GuardedMemory
 from conformance.steps import placements_along
 from harness import copy_to, device_of, generating_for
 from on_mesh import place, whole
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import meshfuse
 
 _LARGEST_EXACT_SUM = 2**24
 _MOST_ELEMENTS = 2**24  # a lookup can multiply two long axes
 _EXACT, _ROUNDED = {"rtol": 0, "atol": 0}, {"rtol": 1e-4, "atol": 1e-5}
+_SUMMED = {"rtol": 1e-3, "atol": 1e-3}  # a broadcast argument's gradient adds up many float32 terms
 
 
 def _through_dynamo(function):
@@ -44,6 +46,39 @@ def check_program(program, target, compiler="jit"):
             memory.release()
             compared += 1
     return compared
+
+
+def check_gradients(program, target, compiler="jit"):
+    """In float64, with each argument copied first, since a leaf cannot be updated in place."""
+    program = replace(program, arguments=tuple(replace(x, dtype=torch.float64) for x in program.arguments))
+    device, of_copies = device_of(target), program.function()
+
+    def function(*args):
+        return of_copies(*(x.clone() for x in args))
+
+    compared = 0
+    with warnings.catch_warnings(action="ignore"), generating_for(target):
+        compiled = COMPILERS[compiler](function)
+        for extents in program.calls:
+            inputs = [copy_to(device, x).detach().requires_grad_() for x in program.inputs(extents)]
+            if _is_exact_in_eager(program, extents) and (expected := _eagers_gradients(function, inputs)):
+                torch.testing.assert_close(_gradients(compiled, inputs), expected, equal_nan=True, **_SUMMED)
+                compared += 1
+    return compared
+
+
+def _gradients(function, inputs):
+    results = [x for x in tree_leaves(function(*inputs)) if x.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randint(-2, 3, x.shape, generator=generator).to(x) for x in results]
+    return torch.autograd.grad(results, inputs, tangents, materialize_grads=True) if results else ()
+
+
+def _eagers_gradients(function, inputs):
+    try:
+        return _gradients(function, inputs)
+    except RuntimeError:  # an op has no derivative, or an update overwrote what its backward needs
+        return ()
 
 
 def check_program_on_mesh(program, mesh, seed):

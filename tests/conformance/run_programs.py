@@ -13,7 +13,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from conformance.differential import COMPILERS, check_program
+from conformance.differential import COMPILERS, check_gradients, check_program
 from conformance.programs import CALL_COUNTS, draw_programs
 
 _BATCH = 250
@@ -37,7 +37,7 @@ def _run_batch(seed, count, options, checked, failed):
         path = options.folder / f"{options.target}-{seed}-{number}"
         _save(path, program, "The process ended while this ran.")
         try:
-            checked.value += check_program(program, options.target, options.compiler) > 0
+            checked.value += options.check(program, options.target, options.compiler) > 0
         except Exception:
             _save(path, program, traceback.format_exc())
             checked.value += 1
@@ -50,7 +50,7 @@ def _retry(options):
     for path in sorted(options.folder.glob(f"{options.target}-*.pickle")):
         program = pickle.loads(path.read_bytes())
         try:
-            check_program(program, options.target, options.compiler)
+            options.check(program, options.target, options.compiler)
         except Exception:
             _save(path, program, traceback.format_exc())
             print(f"{path.stem} still fails")
@@ -65,6 +65,7 @@ def main():
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--target", default="cpu", choices=("cpu", "streaming", "avx2", "portable", "shim", "cuda"))
     parser.add_argument("--compiler", default="jit", choices=COMPILERS)
+    parser.add_argument("--gradients", dest="check", action="store_const", const=check_gradients, default=check_program)
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
     parser.add_argument("--calls", type=int, nargs="+", default=CALL_COUNTS, help="of each program, with other sizes")
     parser.add_argument("--retry", action="store_true", help="check only the programs saved in the folder")

@@ -13,7 +13,7 @@ import meshfuse
 
 pytest.importorskip("hypothesis")
 
-from conformance.differential import check_program, check_program_on_mesh
+from conformance.differential import check_gradients, check_program, check_program_on_mesh
 from conformance.guarded import GuardedMemory, Placement
 from conformance.programs import draw_programs
 from conformance.steps import STEPS_ON_A_MESH
@@ -36,6 +36,11 @@ def _check_each(programs, check):
 def test_random_programs_match_eager(target):
     count = {"cpu": 30, "cuda": 40}.get(target, 8)
     _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))
+
+
+@pytest.mark.parametrize("check, compiler", [(check_program, "torch.compile"), (check_gradients, "jit")])
+def test_random_programs_match_eager_at_changing_sizes(check, compiler):
+    _check_each(draw_programs(compiler, 6, call_counts=(3,)), lambda _, program: check(program, "cpu", compiler))
 
 
 @on_ranks(least=3, most=3, backends=["meshfuse"], seconds=120 + 5 * PROGRAMS_ON_A_MESH)
