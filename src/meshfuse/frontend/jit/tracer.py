@@ -58,8 +58,8 @@ def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
                     "on a mesh, a function cannot update an argument that shares memory with another, "
                     "nor depend on where in memory an argument starts"
                 )
+            stand_ins = StandIns(inputs.tensors, history, exact)
             try:
-                stand_ins = StandIns(inputs.tensors, history, exact)
                 return _attempt(_FlatFunction(call, inputs, stand_ins, discover, on_mesh), inputs, stand_ins, settings)
             except _FoundAMesh:
                 on_mesh = True
@@ -67,8 +67,10 @@ def trace(call: Call, history: History, settings: aot.Settings) -> Trace:
                 discover = False
             except _DependsOnMemory:
                 exact = True
-            except _NeedsFixedSizes:
-                history = History()
+            except Exception as error:
+                if isinstance(error, MeshfuseError) or not stand_ins.symbols:
+                    raise
+                history = History()  # PyTorch cannot trace every op with symbolic sizes, so try fixed ones
 
 
 class _FoundMoreInputs(Exception):
@@ -81,10 +83,6 @@ class _FoundAMesh(Exception):
 
 class _DependsOnMemory(Exception):
     """It matters where the inputs lie: one that is written shares memory, or the function asks for an offset."""
-
-
-class _NeedsFixedSizes(Exception):
-    """An op that eager can run could not be traced with symbolic sizes."""
 
 
 def _attempt(flat: "_FlatFunction", inputs: Inputs, stand_ins: StandIns, settings: aot.Settings) -> Trace:
@@ -104,8 +102,6 @@ def _attempt(flat: "_FlatFunction", inputs: Inputs, stand_ins: StandIns, setting
     except Exception as error:
         if (explained := explain_failure(error, flat.failed_op)) is not error:
             raise explained from None
-        if symbols and flat.failed_op and flat.failed_op.error is error:
-            raise _NeedsFixedSizes from None
         raise
     finally:
         del module.function  # AOTAutograd keeps the module, which must not keep this call's arguments
