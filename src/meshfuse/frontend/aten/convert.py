@@ -20,6 +20,7 @@ from meshfuse.graph.ir import (
     Constant,
     Graph,
     HostScalar,
+    InMemory,
     Input,
     Node,
     Operand,
@@ -108,7 +109,7 @@ class _Converter:
             value = self._lower(node)
         else:
             return self._call(node)
-        if node in self.choices.true_views and isinstance(value, Tensor) and layout_of(value.node) is None:
+        if node in self.choices.true_views and isinstance(value, Tensor) and _has_unknown_strides(value.node):
             return self._call(node)  # its strides follow from a guard on the sizes, which only PyTorch knows
         if node in self.choices.stored and isinstance(value, Tensor):
             return value.stored(self._strides_to_store(example), self.choices.stored[node])
@@ -219,6 +220,10 @@ class _Converter:
             for view in views:
                 self.values[view] = self._results(self._add_call(view), None, ())
         return self._output(views[-1])
+
+
+def _has_unknown_strides(view: Node) -> bool:
+    return isinstance(view.base.op, InMemory) and layout_of(view) is None
 
 
 def _is_random(node: fx.Node) -> bool:
