@@ -52,8 +52,7 @@ class BatchLaunchers(Launchers):
             self.build(variant)
         launchers = [self._group_launcher(*group) for group in self.groups]
         buffers, low_bits = self.kernel.buffers, self.target.alignment - 1
-        to_align = self.target.buffers_to_align(self.kernel)
-        checked = [at for at, buffer in enumerate(buffers * len(self.members)) if buffer in to_align]
+        checked = [at for at, buffer in enumerate(buffers * len(self.members)) if buffer in self._checked_buffers]
         alone = functools.cache(self._checking_alignment)
 
         def launch(*addresses: Any) -> None:

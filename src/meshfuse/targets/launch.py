@@ -73,6 +73,11 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         """The variant for the sizes that were traced."""
         return self._plan(tuple(symbol.hint for symbol in self.kernel.symbols), frozenset())[0]
 
+    @functools.cached_property
+    def _checked_buffers(self) -> set[Buffer]:
+        """Those whose alignment a launch checks. Any other counts as misaligned."""
+        return self.target.buffers_to_align(self.kernel)
+
     @property
     def schedule(self) -> str:
         return ", then ".join(str(schedule) for _, schedule in self.typical.launches)
@@ -97,12 +102,12 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         index_dtype = torch.int32 if largest_index(special, plan.values) < _INT32_LIMIT else torch.int64
         self.target.plan(special, plan)
         buffers = tuple(kernel.buffers)
-        misaligned |= frozenset(buffers) - self.target.buffers_to_align(kernel)  # a launch checks no others
+        misaligned |= frozenset(buffers) - self._checked_buffers
         return Variant(tuple(plan.launches), buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
 
     def _checking_alignment(self, sizes: tuple[int, ...]) -> Launcher:
         buffers, low_bits = self.kernel.buffers, self.target.alignment - 1
-        checked = [buffer in self.target.buffers_to_align(self.kernel) for buffer in buffers]
+        checked = [buffer in self._checked_buffers for buffer in buffers]
         variants = functools.cache(functools.partial(self._launcher, sizes))
         aligned = variants(frozenset())
         reduce, either, compress = functools.reduce, operator.or_, itertools.compress
