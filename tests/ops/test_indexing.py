@@ -24,6 +24,18 @@ def test_reads_and_writes_through_indices(target, dtype):
     check_table(target, table, x=sample(5, 6, 24, dtype=dtype), **indices)
 
 
+@on_targets
+@pytest.mark.parametrize("value", [1, torch.tensor(2.0)], ids=["number", "tensor"])
+@pytest.mark.parametrize(
+    "view", [lambda x: x.T, lambda x: x[::2, 1:], lambda x: x[:, None, :4]], ids=["transposed", "gaps", "unit dim"]
+)
+def test_filling_by_index_keeps_any_layout(target, view, value):
+    arguments = view(sample(6, 8)), torch.tensor([2, -1]), value
+    check(target, lambda x, index, value: x.index_fill(0, index, value), *arguments, exact=True)
+    report = check(target, lambda x, index, value: x.index_fill_(0, index, value), *arguments, exact=True)
+    assert len(report.kernels) == 1 and "empty" not in report.host_program
+
+
 @on_devices
 def test_an_embedding_fuses_with_what_follows(target):
     def embed(tokens, words, places):

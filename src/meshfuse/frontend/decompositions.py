@@ -40,6 +40,7 @@ _PADS_FROM_THE_EDGE = (
     *(aten.reflection_pad2d.default, aten.reflection_pad3d.default),
     *(aten.replication_pad2d.default, aten.replication_pad3d.default),
 )
+_INDEX_FILLS = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
@@ -120,6 +121,15 @@ def _in_eagers_format(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return decomposition
 
 
+def _in_the_inputs_layout(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The stock decomposition gets it by a fallback, or in torch 2.11 by a write that AOTAutograd rejects."""
+
+    def decomposition(x: Tensor, *args: Any) -> Tensor:
+        return aten.copy(torch.empty_like(x), stock(x.clone(memory_format=torch.contiguous_format), *args))
+
+    return decomposition
+
+
 def _stays_whole(op: Any) -> bool:
     return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
 
@@ -130,6 +140,7 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {op: rule for op, rule in stock.items() if not _stays_whole(op)}
     table |= {op: _for_floats_only(rule) for op, rule in table.items() if op.overloadpacket in _EVENLY_SPACED}
     table |= {op: _in_eagers_format(table[op]) for op in _PADS_FROM_THE_EDGE}
+    table |= {op: _in_the_inputs_layout(table[op]) for op in _INDEX_FILLS}
     table |= {op: _into_a_dense_base(op) for op in _SCATTERS}
     return table | {
         aten._log_softmax.default: log_softmax,
