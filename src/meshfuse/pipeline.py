@@ -16,6 +16,7 @@ from meshfuse.host.capture import capture_obstacle, mutated_inputs
 from meshfuse.host.memory import insert_frees
 from meshfuse.host.overlap import start_collectives_early
 from meshfuse.host.shares import copy_expiring_shares
+from meshfuse.host.temporaries import free_temporaries_early
 from meshfuse.host.waits import sink_waits
 from meshfuse.program import Program
 from meshfuse.sharding.collective_calls import adopt_functional_collectives
@@ -44,4 +45,5 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
 
 
 def _fuse(graph: Graph) -> Fusion:
-    return start_collectives_early(fuse(verify(plan_memory(reduce_rows_first(pad_matmuls(graph))))))
+    in_memory = verify(plan_memory(reduce_rows_first(pad_matmuls(graph))))
+    return start_collectives_early(free_temporaries_early(fuse(in_memory)))

@@ -26,6 +26,19 @@ def test_a_misaligned_linear_is_padded_in_all_three_products(target, k, n):
     assert not any("1001" in call or "1003" in call for call in calls)
 
 
+@pytest.mark.parametrize("target", ["shim", GPU])
+@pytest.mark.parametrize("tokens, first", [(600, "input"), (2600, "weight")])
+def test_the_gradients_of_a_padded_linear_come_in_the_order_that_needs_least_memory(target, tokens, first):
+    def backward(gradient, x, weight, tied):
+        of_weight, of_input = gradient.T @ x, gradient @ weight
+        return of_input, of_weight + tied
+
+    arguments = signs(tokens, 2001), signs(tokens, 1024), signs(2001, 1024), signs(2001, 1024)
+    report = check(target, backward, *arguments, exact=True)
+    products = ["weight" if "arg1" in line else "input" for line in report.host_program.splitlines() if "mm(" in line]
+    assert len(products) == 2 and products[0] == first
+
+
 @pytest.mark.parametrize("target", ["cpu", "shim"])
 def test_a_small_matmul_is_left_alone(target):
     assert check(target, torch.mm, signs(30, 41), signs(41, 17), exact=True).kernels == []
