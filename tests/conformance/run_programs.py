@@ -1,10 +1,11 @@
 """Checks many random programs: `PYTHONPATH=tests python -m conformance.run_programs --programs 20000 failures/`.
 
 Programs run in batches, each with a seed and a process of its own, so that a fault on a guard page ends only its
-batch. A failing program is saved in the folder, as text to read, and `--retry` checks those again.
+batch. A failing program is saved in the folder, as text to read, and `--retry` checks each again in the same way.
 """
 
 import argparse
+import functools
 import logging
 import multiprocessing
 import pickle
@@ -20,43 +21,36 @@ _BATCH = 250
 _MOST_BYTES = 3 << 30  # so that eager rejects a program whose lookups multiply two long axes
 
 
-def _save(path, program, problem):
-    path.with_suffix(".pickle").write_bytes(pickle.dumps(program))
-    path.with_suffix(".txt").write_text(f"{program}\n\n{problem}\n")
-
-
-def _forget(path):
-    for suffix in (".pickle", ".txt"):
-        path.with_suffix(suffix).unlink()
+def _attempt(path, check, program):
+    """Whether it ran, and whether it failed. It is saved first, in case it ends the process."""
+    saved, text = path.with_suffix(".pickle"), path.with_suffix(".txt")
+    saved.write_bytes(pickle.dumps((check, program)))
+    text.write_text(f"{program}\n\nThe process ended while this ran.\n")
+    try:
+        ran = check(program) > 0
+    except Exception:
+        text.write_text(f"{program}\n\n{traceback.format_exc()}\n")
+        return True, True
+    saved.unlink()
+    text.unlink()
+    return ran, False
 
 
 def _run_batch(seed, count, options, checked, failed):
     logging.disable(logging.CRITICAL)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    check = functools.partial(options.check, target=options.target, compiler=options.compiler)
     for number, program in enumerate(draw_programs(seed, count, call_counts=options.calls)):
-        path = options.folder / f"{options.target}-{seed}-{number}"
-        _save(path, program, "The process ended while this ran.")
-        try:
-            checked.value += options.check(program, options.target, options.compiler) > 0
-        except Exception:
-            _save(path, program, traceback.format_exc())
-            checked.value += 1
-            failed.value += 1
-        else:
-            _forget(path)
+        ran, has_failed = _attempt(options.folder / f"{options.target}-{seed}-{number}", check, program)
+        checked.value += ran
+        failed.value += has_failed
 
 
-def _retry(options):
-    for path in sorted(options.folder.glob(f"{options.target}-*.pickle")):
-        program = pickle.loads(path.read_bytes())
-        try:
-            options.check(program, options.target, options.compiler)
-        except Exception:
-            _save(path, program, traceback.format_exc())
-            print(f"{path.stem} still fails")
-        else:
-            _forget(path)
-    return any(options.folder.glob(f"{options.target}-*.pickle"))
+def _retry(folder):
+    for path in sorted(folder.glob("*.pickle")):
+        _, has_failed = _attempt(path, *pickle.loads(path.read_bytes()))
+        print(path.stem, "still fails" if has_failed else "passes")
+    return any(folder.glob("*.pickle"))
 
 
 def main():
@@ -71,7 +65,7 @@ def main():
     parser.add_argument("--retry", action="store_true", help="check only the programs saved in the folder")
     options = parser.parse_args()
     if options.retry:
-        return _retry(options)
+        return _retry(options.folder)
     options.folder.mkdir(parents=True, exist_ok=True)
 
     context = multiprocessing.get_context("fork")
