@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import on_devices, on_every_processor, on_targets
+from harness import device_of, generating_for, on_devices, on_every_processor, on_targets
 from ops.tables import (
     FLOAT8,
     FLOATS,
@@ -120,6 +120,21 @@ def test_narrowing_rounds_every_tie_to_even(target):
     table += ["half.float()", "byte.view(torch.float8_e4m3fn).float()", "byte.view(torch.float8_e5m2).float()"]
     operands = {"half": every_half.view(torch.float16), "byte": torch.arange(256).to(torch.uint8)}
     check_table(target, table, x=around_ties.view(torch.float32), **operands)
+
+
+@on_every_processor
+def test_a_nan_of_any_payload_survives_rounding_to_bfloat16(target):
+    every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    full_payloads = torch.tensor([0x7FFFFFFF, -1, 0x7F800001, 0x7FFF8000]).int().view(torch.float32).repeat(2**14)
+    table = ("x * y", "x - y", "x / y", "-x + 1", "(x * wide).bfloat16()", "(wide + 1).bfloat16() * x")
+    check_table(target, table, x=every, y=every.roll(777), wide=full_payloads)
+
+
+@on_every_processor
+def test_a_constant_nan_of_any_payload_survives_rounding_to_bfloat16(target):
+    nan = torch.tensor(-1).view(torch.float64).item()
+    with generating_for(target):
+        assert meshfuse.jit(lambda x: x * nan)(torch.ones(64).to(device_of(target), torch.bfloat16)).isnan().all()
 
 
 @on_targets

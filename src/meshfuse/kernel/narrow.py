@@ -70,21 +70,28 @@ def widen(value: Value) -> Value:
 
 def narrow(value: Value, dtype: torch.dtype) -> Value:
     """Rounds to the nearest, and ties to even."""
-    width, mantissa, bias = _format(dtype)
-    dropped, bits = 23 - mantissa, value.bits_as(torch.uint32)
-
-    def rounded(bits: Value) -> Value:
-        return bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)
-
     if dtype == torch.bfloat16:
-        return (rounded(bits).unless(value.is_nan(), 0x7FC00000) >> 16).to(torch.uint16).bits_as(dtype)
-    normal = (rounded(abs(value).bits_as(torch.uint32)) - ((127 - bias) << 23)) >> dropped
+        return to_bfloat16(value)
+    width, mantissa, bias = _format(dtype)
+    dropped, bits, size = 23 - mantissa, value.bits_as(torch.uint32), abs(value).bits_as(torch.uint32)
+    rounded = size + ((1 << (dropped - 1)) - 1) + ((size >> dropped) & 1)
+    normal = (rounded - ((127 - bias) << 23)) >> dropped
     # Adding a power of two whose spacing is that of the subnormals lets the hardware round them.
     spacing_exponent = 1 - bias + dropped
     subnormal = (abs(value) + 2.0**spacing_exponent).bits_as(torch.uint32) - ((127 + spacing_exponent) << 23)
     magnitude = normal.unless(abs(value) < torch.finfo(dtype).smallest_normal, subnormal)
     magnitude = magnitude.map(P.minimum, _overflow_bits(dtype)).unless(value.is_nan(), bits_of(math.nan, dtype))
     return (magnitude | ((bits >> 31) << (width - 1))).to(_storage(dtype)).bits_as(dtype)
+
+
+def to_bfloat16(value: Value, has_short_nans: bool = False) -> Value:
+    """A short NaN has no bit set in its low half, so rounding cannot turn it into a number."""
+    bits = value.bits_as(torch.uint32)
+    # Half a step is added except to an even number or to the tie above it. AVX-512 does this in two instructions.
+    rounded = (bits + 0x8000).unless((bits & 0x17FFF).equals(0), bits)
+    if not has_short_nans:
+        rounded = rounded.unless(value.is_nan(), 0x7FC00000)
+    return (rounded >> 16).to(torch.uint16).bits_as(torch.bfloat16)
 
 
 def overflowing(saturated: Value, value: Value, dtype: torch.dtype) -> Value:

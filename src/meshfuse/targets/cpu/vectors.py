@@ -1,5 +1,6 @@
 """The loop IR as one CPU thread sees it."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +10,14 @@ from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.loops import Code, Value
-from meshfuse.kernel.narrow import through_float32
+from meshfuse.kernel.narrow import through_float32, to_bfloat16
 from meshfuse.kernel.points import Point
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.targets.cpu import maths
 from meshfuse.targets.cpu.native import Processor
+
+# A NaN that one of these returns is an operand's, or else the processor's default.
+_PASS_NANS_ON = (P.add, P.sub, P.mul, P.div, P.fma, P.neg)
 
 
 def vector_lanes(processor: Processor) -> int:
@@ -28,6 +32,7 @@ class CpuCode(Code):
         super().__init__(kernel, index_dtype, misaligned)
         self.processor, self.lanes = processor, vector_lanes(processor)
         self.streamed: set[Buffer] = set()  # written past the cache
+        self._with_short_nans: set[Value] = set()  # widened from bfloat16, or computed from such values
 
     def size(self, size: Size) -> Value:
         return Point(self).index(size)
@@ -38,10 +43,23 @@ class CpuCode(Code):
         first, last = (self.size(tasks).to(torch.int64) * edge / threads for edge in (thread, thread + 1))
         return first.to(self.index_dtype), last.to(self.index_dtype)
 
+    def apply(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
+        result = super().apply(primitive, operands, dtype)
+        is_widened = primitive is P.cast and operands[0].dtype == torch.bfloat16
+        stays_short = primitive in _PASS_NANS_ON and all(map(self._has_only_short_nans, operands))
+        if dtype == torch.float32 and (is_widened or stays_short):
+            self._with_short_nans.add(result)
+        return result
+
+    def _has_only_short_nans(self, value: Value) -> bool:
+        return value in self._with_short_nans or (value.constant is not None and not math.isnan(value.constant))
+
     def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
         source = operands[-1].dtype
         if primitive is P.cast and {source, dtype} == {torch.float16, torch.float32} and self.processor.has("f16c"):
             return None
+        if primitive is P.cast and dtype == torch.bfloat16 and operands[0] in self._with_short_nans:
+            return to_bfloat16(operands[0], has_short_nans=True)
         if expanded := through_float32(self, primitive, operands, dtype):
             return expanded
         if primitive is P.cast and dtype == torch.bool:
