@@ -14,6 +14,7 @@ from meshfuse.frontend.convention import Convention, is_tangent
 from meshfuse.frontend.cuda_graphs.plan import plan_replay
 from meshfuse.frontend.decompositions import decomposition_table
 from meshfuse.frontend.effects import remove_effect_tokens
+from meshfuse.frontend.in_place import keeping_strides
 from meshfuse.frontend.torch_internals import (
     TracingContext,
     aot_config,
@@ -78,7 +79,7 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
 def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Any:
     # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
     context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
-    with progress.step("tracing"), context, aot_config.patch(_CONFIG), dense_tangents():
+    with progress.step("tracing"), context, aot_config.patch(_CONFIG), dense_tangents(), keeping_strides():
         return aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,

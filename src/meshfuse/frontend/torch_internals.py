@@ -34,7 +34,7 @@ from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes, suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -188,6 +188,16 @@ def dense_tangents() -> contextlib.AbstractContextManager[Any]:
         return guess(result, *args, **kwargs)
 
     return _patched(MemoryFormatMeta, "from_tensor", from_tensor)
+
+
+def intercept_functionalization(replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Each traced op goes to `replacement(functionalize, op, args, kwargs)` while it still updates in place."""
+    original = FunctionalTensorMode.__torch_dispatch__
+
+    def dispatch(mode: FunctionalTensorMode, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return replacement(lambda op, *arguments: original(mode, op, types, *arguments), op, args, kwargs or {})
+
+    return _patched(FunctionalTensorMode, "__torch_dispatch__", dispatch)
 
 
 def uses_compiled_autograd() -> bool:
