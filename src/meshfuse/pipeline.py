@@ -9,6 +9,7 @@ from meshfuse.graph.ir import Graph
 from meshfuse.graph.memory import plan_memory
 from meshfuse.graph.simplify import simplify
 from meshfuse.graph.verify import verify
+from meshfuse.graph.write_back import scatter_into_bases
 from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
@@ -45,5 +46,5 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
 
 
 def _fuse(graph: Graph) -> Fusion:
-    in_memory = verify(plan_memory(reduce_rows_first(pad_matmuls(graph))))
+    in_memory = verify(plan_memory(scatter_into_bases(reduce_rows_first(pad_matmuls(graph)))))
     return start_collectives_early(free_temporaries_early(fuse(in_memory)))

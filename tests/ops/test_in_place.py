@@ -14,6 +14,14 @@ CACHE_WRITES = {
     "index_copy": lambda cache, new, at: cache.index_copy_(2, at, new),
     "index_put": lambda cache, new, at: cache.__setitem__((slice(None), slice(None), at), new),
     "one_layer": lambda cache, new, at: cache[1].index_copy_(1, at, new[1]),
+    "paged": lambda cache, new, at: cache.view(-1, 16).__setitem__(at - 5, new[0, 0]),
+    "paged_slice": lambda cache, new, at: cache.view(-1, 16)[49:51].copy_(new[0, 0]),
+    "split": lambda cache, new, at: cache.unflatten(3, (4, 4)).index_copy_(2, at, new.unflatten(3, (4, 4))),
+    "permuted": lambda cache, new, at: cache.permute(2, 0, 1, 3).index_copy_(0, at, new.permute(2, 0, 1, 3)),
+    "unsqueezed": lambda cache, new, at: cache[None].index_copy_(3, at, new[None]),
+    "one_layer_transposed": lambda cache, new, at: cache[1].mT.index_copy_(2, at, new[1].mT),
+    "one_layer_paged": lambda cache, new, at: cache[1].view(-1, 16).index_copy_(0, at, new[1, 0]),
+    "one_head_of_all_layers": lambda cache, new, at: cache.view(6, 50, 16)[4].index_copy_(0, at, new[1, 0]),
 }
 
 
@@ -30,6 +38,30 @@ def test_a_cache_write_is_one_kernel_and_no_copy(target, write):
     cache, new = sample(2, 3, 50, 16, dtype=torch.bfloat16), sample(2, 3, 2, 16, dtype=torch.bfloat16)
     report = check(target, step, cache, new, torch.tensor([30, 4]), exact=True)
     assert (len(report.kernels), _allocations(report)) == (1, 0)
+    assert report.kernels[0].nbytes < cache.nbytes / 4
+
+
+@on_targets
+def test_writes_through_different_views_need_no_copy(target):
+    def step(cache, new, at):
+        for write in CACHE_WRITES.values():
+            new = new + 1
+            write(cache, new, at)
+
+    report = check(target, step, sample(2, 3, 50, 16), sample(2, 3, 2, 16), torch.tensor([30, 4]), exact=True)
+    assert "(2, 3, 50, 16), (" not in report.host_program
+
+
+@on_devices
+@pytest.mark.parametrize("returns_the_view", [False, True])
+def test_attention_reads_a_paged_cache_where_it_was_written(target, returns_the_view):
+    def decode(cache, new, at):
+        slots = cache.view(-1, 16)
+        slots[at] = new
+        return new @ slots.T, slots if returns_the_view else None
+
+    report = check(target, decode, sample(3, 50, 16), sample(2, 16), torch.tensor([130, 4]))
+    assert _allocations(report) == 0
 
 
 @on_devices

@@ -19,7 +19,7 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
         case Reduce(combiner, (dim,)) if combiner is SUM:
             return _sum_of_one_hot(builder, inputs[0], dim)
         case Scatter() if len(inputs) == 2:
-            return _scatter_into_view(builder, node, *inputs)
+            return scatter_into_view(builder, node, *inputs)
     return None
 
 
@@ -39,7 +39,7 @@ def _sum_of_one_hot(builder: Builder, summed: Node, dim: int) -> Node | None:
     return (term.where(in_range, 0) + 0).node
 
 
-def _scatter_into_view(builder: Builder, outer: Node, base: Node, inner: Node) -> Node | None:
+def scatter_into_view(builder: Builder, outer: Node, base: Node, inner: Node) -> Node | None:
     """`x[a][b] = v` arrives as a scatter into a view of x, scattered back. Make it one scatter into x."""
     assert isinstance(outer.op, Scatter)
     if not isinstance(inner.op, Scatter) or product(inner.shape) == 0:
