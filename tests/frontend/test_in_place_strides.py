@@ -49,5 +49,5 @@ def test_gradients_pass_through_the_update(compiler, update):
 
 
 def test_a_result_that_does_not_fit_the_target_is_still_refused(compiler):
-    with pytest.raises(RuntimeError, match=r"Long|int64"):
-        compiler(lambda x: x.T.div_(2))(torch.ones(4, 6, dtype=torch.int64))
+    with pytest.raises(RuntimeError, match="broadcast"):
+        compiler(lambda x: x.T[:1].masked_fill_(x.T > 0, 1))(torch.ones(4, 6))
