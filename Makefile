@@ -11,8 +11,9 @@ WITH_TOOLS := $(INSTALLED)-dev
 demo: $(INSTALLED)
 	$(BIN)/meshfuse demo
 
+# Idle OpenMP threads must not spin on the cores of the other test processes.
 test: $(WITH_TOOLS)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -11,6 +12,7 @@ from ranks.world import world  # noqa: E402, F401
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # at the default, rescanning torch's objects takes a tenth of the run
     if worker.is_rank(config):
         return  # it has its controller's environment
     config.pluginmanager.register(controller.Controller(), "ranks")

@@ -56,16 +56,24 @@ def _run(function, args, device):
     return results, inputs, gradients
 
 
-def check(target, function, *args, exact=False, fallbacks=(), reference=None, **tolerances):
+def _widened(function):
+    def run(*args):
+        results = function(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
+        return tree_map_only(torch.Tensor, lambda result: result.to(args[0].dtype), results)
+
+    return run
+
+
+def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, **tolerances):
     """Compare results, strides, updated arguments and gradients with eager's, and return the report.
 
-    Eager runs `reference`, if there is one, in place of `function`.
+    With `in_float64`, eager computes in float64 and rounds its results to the first argument's dtype.
     """
     device = device_of(target)
     with generating_for(target):
         report = meshfuse.explain(function, *tree_map_only(torch.Tensor, lambda x: copy_to(device, x), args))
         actual = _run(meshfuse.jit(function), args, device)
-    expected = _run(reference or function, args, device)
+    expected = _run(_widened(function) if in_float64 else function, args, device)
     torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
     for ours, eagers in zip(actual[0], expected[0]):
         if isinstance(eagers, torch.Tensor) and eagers.numel():

@@ -5,7 +5,7 @@ from harness import GPU, check
 
 
 def signs(*shape):
-    """Sparse enough that every sum is exact in bfloat16."""
+    """Sparse enough that every sum is exact in bfloat16, so that eager may use its faster float64 matmul."""
     generator = torch.Generator().manual_seed(sum(shape))
     return (
         torch.randint(-1, 2, shape, generator=generator) * (torch.rand(shape, generator=generator) < 0.1)
@@ -20,7 +20,7 @@ def test_a_misaligned_linear_is_padded_in_all_three_products(target, k, n):
         gradient = y.sign() * scale
         return y, gradient @ weight, gradient.T @ x
 
-    report = check(target, function, signs(1100, k), signs(n, k), signs(n), signs(n), exact=True)
+    report = check(target, function, signs(1100, k), signs(n, k), signs(n), signs(n), exact=True, in_float64=True)
     calls = [line for line in report.host_program.splitlines() if "mm(" in line]
     assert len(calls) == 3
     assert not any("1001" in call or "1003" in call for call in calls)
@@ -34,7 +34,7 @@ def test_the_gradients_of_a_padded_linear_come_in_the_order_that_needs_least_mem
         return of_input, of_weight + tied
 
     arguments = signs(tokens, 2001), signs(tokens, 1024), signs(2001, 1024), signs(2001, 1024)
-    report = check(target, backward, *arguments, exact=True)
+    report = check(target, backward, *arguments, exact=True, in_float64=True)
     products = ["weight" if "arg1" in line else "input" for line in report.host_program.splitlines() if "mm(" in line]
     assert len(products) == 2 and products[0] == first
 

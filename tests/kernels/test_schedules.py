@@ -57,12 +57,8 @@ def test_row_sums(target, shape):
 def test_softmax(target, shape):
     x = randn(*shape) * 3
     x[0, : shape[1] // 2] = -torch.inf
-
     # With AVX2, eager's own float32 sum of the longest row is off by more than the tolerance.
-    def in_float64(x):
-        return x.double().softmax(-1).float()
-
-    assert len(check(target, lambda x: x.softmax(-1), x, reference=in_float64, rtol=1e-5, atol=0).kernels) == 1
+    assert len(check(target, lambda x: x.softmax(-1), x, in_float64=True, rtol=1e-5, atol=0).kernels) == 1
 
 
 @pytest.mark.parametrize("target", ["cpu", AVX2, "portable"])
