@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
 from meshfuse import targets
+from meshfuse.frontend.jit import dispatcher
 from meshfuse.targets.cpu import schedules as cpu_schedules
 from meshfuse.targets.cpu.native import Processor, host_processor
 from meshfuse.targets.cpu.target import CpuTarget
@@ -45,6 +46,13 @@ def copy_to(device, tensor):
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(tensor.requires_grad)
 
 
+def report_and_result(run, *arguments):
+    """`run` makes the first call of a jitted function. Reporting on that trace spares `explain` a second one."""
+    with mock.patch.object(dispatcher, "write_entry", wraps=dispatcher.write_entry) as write_entry:
+        result = run(*arguments)
+    return write_entry.call_args.args[0].report(), result
+
+
 def _run(function, args, device):
     args = tree_map_only(torch.Tensor, lambda tensor: copy_to(device, tensor), args)
     results = tree_leaves(function(*args))
@@ -71,8 +79,7 @@ def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, 
     """
     device = device_of(target)
     with generating_for(target):
-        report = meshfuse.explain(function, *tree_map_only(torch.Tensor, lambda x: copy_to(device, x), args))
-        actual = _run(meshfuse.jit(function), args, device)
+        report, actual = report_and_result(_run, meshfuse.jit(function), args, device)
     expected = _run(_widened(function) if in_float64 else function, args, device)
     torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
     for ours, eagers in zip(actual[0], expected[0]):

@@ -1,13 +1,11 @@
 """Runs a function on a mesh, and compares it with the same function on one device."""
 
-from unittest import mock
-
 import torch
+from harness import report_and_result
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
-from meshfuse.frontend.jit import dispatcher
 
 
 def place(tensor, mesh, placements):
@@ -33,19 +31,12 @@ def assert_holds(actual, expected, **tolerances):
         torch.testing.assert_close(whole(actual), expected, equal_nan=True, **tolerances)
 
 
-def run_and_report(function, *arguments):
-    """`explain` and then `jit`, for the price of one trace."""
-    with mock.patch.object(dispatcher, "write_entry", wraps=dispatcher.write_entry) as write_entry:
-        results = mf.jit(function)(*arguments)
-    return write_entry.call_args.args[0].report(), results
-
-
 def check(function, *arguments, **tolerances):
     """Each argument is a tensor, or (tensor, mesh, placements). Returns the report and the results."""
     plain = [each[0] if isinstance(each, tuple) else each for each in arguments]
     placed = [place(*each) if isinstance(each, tuple) else _copy(each) for each in arguments]
     plain = [_copy(each) for each in plain]
-    (report, actual), expected = run_and_report(function, *placed), function(*plain)
+    (report, actual), expected = report_and_result(mf.jit(function), *placed), function(*plain)
     for ours, eagers in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert isinstance(ours, DTensor)
         assert_holds(ours, eagers, **tolerances)

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from conformance.compare import in_float64, is_as_accurate, is_close, significant_strides
-from harness import copy_to, device_of, generating_for
+from harness import copy_to, device_of, generating_for, report_and_result
 
 import meshfuse
 
@@ -99,7 +99,7 @@ def check_table(target, expressions, agree=same_bits, on_host=(), **operands):
         def table(operands):
             return [_evaluate(expression, operands) for expression in accepted]
 
-        report, results = meshfuse.explain(table, operands), meshfuse.jit(table)(operands)
+        report, results = report_and_result(meshfuse.jit(table), operands)
         differences = [_difference(each, ours, operands, agree) for each, ours in zip(accepted, results, strict=True)]
     assert not any(differences), "\n".join(filter(None, differences))
     assert report.fallbacks + report.library_calls == [], report.fallbacks
@@ -116,8 +116,7 @@ def check_gradients(target, function, *args):
     """The result and every gradient are generated, and are as near to those in float64 as eager's are."""
     args = [x.to(device_of(target)).requires_grad_() for x in args]
     with generating_for(target):
-        report = meshfuse.explain(function, *args)
-        actual = _with_gradients(meshfuse.jit(function), *args)
+        report, actual = report_and_result(_with_gradients, meshfuse.jit(function), *args)
     expected, precise = _with_gradients(function, *args), _with_gradients(function, *in_float64(args))
     verdicts = list(map(is_as_accurate, actual, expected, precise))
     assert all(verdicts), verdicts
