@@ -117,5 +117,6 @@ def _main(server, pytest_arguments, log_path, environment):
         os.dup2(log, stream.fileno())
         stream.reconfigure(line_buffering=True)
     faulthandler.register(signal.SIGUSR1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a run in the background inherits it as ignored
     torch.set_num_threads(1)
     pytest.main(pytest_arguments, plugins=[server])
