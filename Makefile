@@ -6,22 +6,24 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WITH_TOOLS := $(INSTALLED)-dev
 
-.PHONY: demo test lint format
+.PHONY: demo tools test lint format
 
 demo: $(INSTALLED)
 	$(BIN)/meshfuse demo
 
+tools: $(WITH_TOOLS)
+
 # Idle OpenMP threads must not spin on the cores of the other test processes.
-test: $(WITH_TOOLS)
+test: tools
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-lint: $(WITH_TOOLS)
+lint: tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(WITH_TOOLS)
+format: tools
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
