@@ -83,6 +83,14 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
+def copied(monkeypatch):
+    """How many arguments were copied, for each replay that copied any."""
+    log, copy_all = [], recording.copy_all
+    monkeypatch.setattr(recording, "copy_all", lambda *lists: log.append(len(lists[0])) or copy_all(*lists))
+    return log
+
+
+@pytest.fixture
 def graphed(compiler):
     return lambda function: compiler(function, mode="reduce-overhead")
 
@@ -92,9 +100,7 @@ def mlp(device):
 
 
 @torch.inference_mode()
-def test_one_graph_serves_new_inputs_and_updated_parameters(device, graphed, replays, monkeypatch):
-    copied, copy_all = [], recording.copy_all
-    monkeypatch.setattr(recording, "copy_all", lambda *lists: copied.append(len(lists[0])) or copy_all(*lists))
+def test_one_graph_serves_new_inputs_and_updated_parameters(device, graphed, replays, copied):
     model = mlp(device)
     compiled = graphed(model)
     for _ in range(5):
@@ -149,6 +155,42 @@ def test_saved_activations_survive_later_forwards(device, graphed, replays):
         losses = [sum(module(x).square().sum() for x in batches) for module in (compiled, model)]
         assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
     assert len(replays) > 11 and len(set(replays)) < 12
+
+
+def test_one_graph_reads_the_result_of_another_where_it_lies(device, graphed, replays, copied):
+    def loss_of(y):
+        return y.logsumexp(-1).mean()
+
+    model = mlp(device)
+    compiled, compiled_loss = graphed(model), graphed(loss_of)
+    for _ in range(5):
+        x = torch.randn(3, 8, device=device)
+        replays.clear(), copied.clear()
+        assert_close(
+            torch.autograd.grad(compiled_loss(compiled(x)), list(model.parameters())),
+            torch.autograd.grad(loss_of(model(x)), list(model.parameters())),
+        )
+    assert len(replays) == 4
+    assert copied == [1, 1]  # x, and the gradient of the loss
+
+
+@torch.no_grad()
+def test_an_argument_that_stops_coming_from_one_graph_is_copied(device, graphed, replays):
+    sources, double = [graphed(lambda x: x + 1), graphed(lambda x: x + 2)], graphed(lambda x: x * 2)
+    for step, source in enumerate([0, 0, 0, 1, 1, 0, 1, 0, 1]):
+        x = torch.full((4,), float(step), device=device)
+        assert double(sources[source](x)).tolist() == [2 * (step + source + 1)] * 4
+    assert len(set(replays)) == 4
+
+
+@torch.no_grad()
+def test_graphs_that_feed_each_other_in_a_cycle_settle(device, graphed, replays):
+    increment, double = graphed(lambda x: x + 1), graphed(lambda x: x * 2)
+    x = torch.zeros(4, device=device)
+    for step in range(12):
+        x = double(increment(x))
+        assert x.tolist() == [2 ** (step + 2) - 2] * 4
+    assert len(set(replays)) <= 4
 
 
 def test_random_numbers_advance_and_follow_the_seed(device, graphed, replays):

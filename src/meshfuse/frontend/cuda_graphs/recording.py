@@ -1,10 +1,12 @@
 """One CUDA graph, and the memory that it reads and writes.
 
-A graph knows only addresses. Static arguments are used where they lie, and the others are copied into buffers.
+A graph knows only addresses. Static arguments are used where they lie, and so are those that another graph lends, as
+after a graph break. The others are copied into buffers.
 Outputs are lent: they point into the graph's own memory, and it is not replayed while anyone still holds one.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,11 +53,25 @@ class _Loan:
         return count_users(self._storage) > self._our_uses or self._storage.data_ptr() != self._address
 
 
+_all_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()  # by storage
+
+
+def is_lent(tensor: torch.Tensor) -> bool:
+    """Whether it is the output of a graph, and so likely to come at the same address again."""
+    return storage_id(tensor) in _all_loans
+
+
 class Recording:
     def __init__(
-        self, run: Callable[[list[Any]], list[Any]], args: list[Any], plan: ReplayPlan, copied: Sequence[int]
+        self,
+        run: Callable[[list[Any]], list[Any]],
+        args: list[Any],
+        plan: ReplayPlan,
+        copied: Sequence[int],
+        borrowed: Sequence[int],
     ) -> None:
         self._copied = copied
+        self._borrowed = [(position, args[position].data_ptr()) for position in borrowed]
         self._buffers = [_buffer_like(args[position]) for position in copied]
         self._targets = [_as_copyable(buffer) for buffer in self._buffers]
         recorded = list(args)
@@ -73,6 +89,7 @@ class Recording:
 
         del outputs  # from here on, any further use of a storage is a borrower's
         self._loans = _loans([*self._results.values(), *self._saved.values()])
+        _all_loans.update(self._loans)
         of_results = {storage_id(tensor) for tensor in self._results.values()}
         self._loans_to_autograd = [loan for key, loan in self._loans.items() if key not in of_results]
 
@@ -103,6 +120,9 @@ class Recording:
                 view = _ArgumentView(argument, output.dtype, output.shape, output.stride(), distance)
                 self._argument_views.append((position, view))
 
+    def finds_its_arguments(self, args: list[Any]) -> bool:
+        return all(args[position].data_ptr() == address for position, address in self._borrowed)
+
     def is_held(self) -> bool:
         return any(map(_Loan.is_out, self._loans.values()))
 
@@ -110,7 +130,7 @@ class Recording:
         return any(map(_Loan.is_out, self._loans_to_autograd))
 
     def replay(self, args: list[Any], lend_results: bool) -> list[Any]:
-        """Only when nothing is held, and with the static arguments at their recorded addresses."""
+        """Only when nothing is held, and with the static and borrowed arguments at their recorded addresses."""
         if self._copied:
             copy_all(self._targets, [_as_copyable(args[position]) for position in self._copied])
         self._replay()

@@ -8,7 +8,7 @@ from typing import Any
 from meshfuse.errors import MeshfuseError
 from meshfuse.frontend.cuda_graphs import device
 from meshfuse.frontend.cuda_graphs.plan import ReplayPlan
-from meshfuse.frontend.cuda_graphs.recording import ALIGNMENT, Recording
+from meshfuse.frontend.cuda_graphs.recording import ALIGNMENT, Recording, is_lent
 
 # Each recording keeps the memory of a whole run.
 MOST_RECORDINGS = 32
@@ -31,10 +31,11 @@ class Replayer:
         self._plan = plan
         in_place = plan.static.union(mutated)
         self._static = [position for position in plan.tensors if position in in_place]
-        self._copied = [position for position in plan.tensors if position not in in_place]
+        self._movable = [position for position in plan.tensors if position not in in_place]
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._warmed_up: set[Hashable] = set()
         self._lends_results = True
+        self._borrows_arguments = True
         self._can_record = True
 
     def __call__(self, args: list[Any]) -> list[Any]:
@@ -42,7 +43,7 @@ class Replayer:
         if stream is None or not (self._can_record or self._recordings):
             return self._run(args)
         signature = self._signature(args, stream)
-        recording = self._free_recording(signature)
+        recording = self._free_recording(signature, args)
         if recording is None and self._can_record:
             if signature not in self._warmed_up:
                 return self._warm_up(signature, args)
@@ -58,16 +59,20 @@ class Replayer:
             stream,
             *[args[position] for position in self._plan.scalars],
             *[args[position].data_ptr() for position in self._static],
-            *[args[position].data_ptr() % ALIGNMENT for position in self._copied],
+            *[args[position].data_ptr() % ALIGNMENT for position in self._movable],
             *[(args[position].shape, args[position].stride()) for position in self._plan.resizable],
         )
 
-    def _free_recording(self, signature: Hashable) -> Recording | None:
+    def _free_recording(self, signature: Hashable, args: list[Any]) -> Recording | None:
         recordings = self._recordings.get(signature, [])
         for recording in list(recordings):
             if not recording.is_held():
-                return recording
-            if self._lends_results and not recording.awaits_backward():
+                if recording.finds_its_arguments(args):
+                    return recording
+                # This caller's arguments come from several places, so they are copied from now on.
+                recordings.remove(recording)
+                self._borrows_arguments = False
+            elif self._lends_results and not recording.awaits_backward():
                 # This caller keeps results. They can have that memory, and copies from now on.
                 recordings.remove(recording)
                 self._lends_results = False
@@ -92,8 +97,10 @@ class Replayer:
                 "or for calls whose backward has not run. Those are still replayed."
             )
             return None
+        borrowed = [position for position in self._movable if self._borrows_arguments and is_lent(args[position])]
+        copied = [position for position in self._movable if position not in borrowed]
         try:
-            recording = Recording(self._run, args, self._plan, self._copied)
+            recording = Recording(self._run, args, self._plan, copied, borrowed)
         except MeshfuseError:
             raise
         except RuntimeError as error:
