@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import AVX2, check, device_of, generating_for, on_every_processor, on_targets
+from harness import AVX2, GPU, check, device_of, generating_for, on_every_processor, on_targets
 
 import meshfuse
+from meshfuse.targets.cuda.planning import rows_and_columns
 
 
 def randn(*shape, dtype=torch.float32):
@@ -99,6 +100,38 @@ def test_layer_norm_with_both_kinds_of_gradient(target, shape):
     operands = [randn(*extents).double().requires_grad_() for extents in (shape, shape[1:], (1, shape[1]))]
     report = check(target, lambda x, w, b: F.layer_norm(x + 3, shape[1:], w, b[0]), *operands)
     assert len(report.kernels) == len(report.backward.kernels) == 1
+
+
+def centre_and_sum_both_ways(x, weight):
+    y = x * weight
+    centred = y - y.amax(-1, keepdim=True)
+    return centred, y.float().sum(-1), centred.float().sum(0)
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+@pytest.mark.parametrize(
+    "shape, dtype",
+    [
+        ((3, 65), torch.bfloat16),
+        ((531, 127), torch.bfloat16),
+        ((256, 198), torch.float32),
+        ((43, 577), torch.float32),
+        ((19, 4099), torch.bfloat16),
+    ],
+)
+def test_misaligned_rows_carry_their_columns_in_whole_vectors(target, shape, dtype):
+    operands = whole_numbers(*shape, dtype=dtype), whole_numbers(shape[1], dtype=dtype)
+    (kernel,) = check(target, centre_and_sum_both_ways, *operands, exact=True).kernels
+    assert "ends peeled, column sums carried" in kernel.schedule
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+@pytest.mark.parametrize("length, schedule", [(3, "a map"), (17, "staged")])
+def test_many_short_misaligned_rows_leave_their_columns_to_another_launch(target, length, schedule, monkeypatch):
+    monkeypatch.setattr(rows_and_columns, "WORTH_A_LAUNCH", 1000)
+    operands = whole_numbers(701, length, dtype=torch.bfloat16), whole_numbers(length, dtype=torch.bfloat16)
+    (kernel,) = check(target, centre_and_sum_both_ways, *operands, exact=True).kernels
+    assert schedule in kernel.schedule and "then columns" in kernel.schedule
 
 
 @on_targets

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from meshfuse.graph.symbolic import Axis, ceil_div, hint
 from meshfuse.kernel.accumulate import Accumulator, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position
-from meshfuse.kernel.loops import Array, Value
+from meshfuse.kernel.loops import Array, Value, index_add, index_mul
 from meshfuse.kernel.passes import worth_keeping_on_chip
 from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
@@ -78,43 +78,77 @@ def staged_rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
 
 
 def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
-    assert schedule.carriers is not None and isinstance(schedule.items, int)
-    rows, step, items = extent_of(kernel.parallel), schedule.carriers * schedule.rows_per_block, schedule.items
-    piece, rows_per_block = {piece_axis(schedule.carriers): code.block}, code.size(schedule.rows_per_block)
-    totals = [[Accumulator(code, r, schedule.lanes) for r in kernel.column_reductions] for _ in range(schedule.items)]
-    for total in (total for item in totals for total in item):
+    share = _Share(code, kernel, schedule)
+    first_points = share.points_of(share.walk(0))
+    totals = [[Accumulator(code, r, point.lanes) for r in kernel.column_reductions] for point in first_points]
+    for total in itertools.chain(*totals):
         total.clear()
-    first = stepped(code.y, code.block, rows_per_block)
-
-    def walk_of(turn: Value | int, is_inside: bool = False) -> Walk:
-        row = _row_point(code, kernel, stepped(first, turn, code.size(step)), is_inside, piece)
-        return Walk(kernel, row, schedule.lanes, code.x, schedule.team)
 
     # A block that has its SM to itself has no other to hide behind, so it loads each row a turn early.
     early = _EarlyLoads(code, kernel if schedule.blocks_per_sm == 1 else None)
-    early.issue(walk_of(0).last_points(0, items))
-    with code.loop(0, (code.size(rows + step - 1) - code.block * rows_per_block) / code.size(step)) as turn:
-        walk = walk_of(turn, rows % schedule.rows_per_block == 0)
-        points = walk.last_points(0, items)
+    early.issue(first_points)
+    with code.loop(0, share.turns) as turn:
+        walk = share.walk(turn, share.has_whole_turns)
+        points = share.points_of(walk)
         early.deliver(points)
-        early.issue(walk_of(turn + 1).last_points(0, items))
-        for point in walk_of(turn + (2 if early.loads else 1)).last_points(0, items):
+        early.issue(share.points_of(share.walk(turn + 1)))
+        for point in share.walk(turn + (2 if early.loads else 1)).last_points(0, share.items):
             _prefetch(code, kernel, point)
         passes_in_registers(walk, points, True, lambda states: across_team(code, states, schedule.team, turn & 1))
         for point, item in zip(points, totals):
             for total in item:
                 total.add(state_of(total.reduction, [point], across_lanes=False))
         _store_rows(code, kernel, walk.row, code.x.equals(0))
+
     for number, item in enumerate(totals):
-        outer = Point(code, counters=piece)
+        point = share.points_of(share.walk(0, is_inside=True))[number]
         with code.borrowing_shared():
             states = {total.reduction: total.get() for total in item}
             for reduction, state in down_block(code, states, schedule.team, schedule.rows_per_block).items():
-                publish(outer, reduction, state)
+                publish(point, reduction, state)
         with code.when(code.y.equals(0)):
-            (point,) = Walk(kernel, outer, schedule.lanes, code.x, schedule.team).last_points(number, 1)
             point.store(kernel.column_stores)
-    return Geometry(schedule.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
+    return Geometry(share.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
+
+
+class _Share:
+    """The rows that one block carries columns along, a few in each turn.
+
+    A thread must meet the same columns in every row. So where rows are peeled, a block takes every `lanes`-th one:
+    those start at the same alignment.
+    """
+
+    def __init__(self, code: CudaCode, kernel: Kernel, schedule: Rows) -> None:
+        assert schedule.carriers is not None and isinstance(schedule.items, int)
+        self.code, self.kernel, self.schedule = code, kernel, schedule
+        self.carriers, self.items = schedule.carriers, schedule.items
+        self.period = schedule.lanes if schedule.peels else 1
+        self.rows = extent_of(kernel.parallel)
+        self.has_whole_turns = self.rows % (schedule.rows_per_block * self.period) == 0
+        group, self.phase = code.split_block(self.period)
+        self.first_cycle = group.map(index_mul, code.size(schedule.rows_per_block))
+
+    @property
+    def turns(self) -> Value:
+        step = self.carriers * self.schedule.rows_per_block
+        first_row = stepped(self.phase, self.first_cycle, self.period)
+        return (self.code.size(self.rows + step - 1) - first_row) / self.code.size(step)
+
+    def walk(self, turn: Value | int, is_inside: bool = False) -> Walk:
+        code, schedule = self.code, self.schedule
+        cycles_a_turn = self.carriers // self.period * schedule.rows_per_block
+        number = stepped(self.first_cycle.map(index_add, code.y), turn, code.size(cycles_a_turn))
+        guard = None if is_inside else stepped(self.phase, number, self.period) < code.size(self.rows)
+
+        # With the phase as an axis of its own, the peeling is seen to be the same in every turn.
+        cycle, phase = Axis("cycle", ceil_div(self.rows, self.period)), Axis("phase", self.period)
+        positions = positions_at(cycle * self.period + phase if schedule.peels else cycle, self.kernel.parallel)
+        counters = {cycle: number, phase: self.phase, piece_axis(self.carriers): code.block}
+        row = Point(code).at(positions, counters, 1, guard)
+        return Walk(self.kernel, row, schedule.lanes, code.x, schedule.team, schedule.peels)
+
+    def points_of(self, walk: Walk) -> list[Point]:
+        return walk.last_points(0, self.items) + walk.edges()
 
 
 class _EarlyLoads:

@@ -8,7 +8,8 @@ from meshfuse.kernel.passes import merge_passes
 from meshfuse.targets.cuda.planning.columns import columns_in_registers, plan_columns
 from meshfuse.targets.cuda.planning.maps import choose_map
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors
-from meshfuse.targets.cuda.planning.rows import plan_rows, plan_rows_and_columns
+from meshfuse.targets.cuda.planning.rows import plan_rows
+from meshfuse.targets.cuda.planning.rows_and_columns import plan_rows_and_columns
 from meshfuse.targets.cuda.schedules import Gpu
 from meshfuse.targets.splitting import plan_transposed, scattered_axes
 from meshfuse.targets.target import Plan

@@ -3,9 +3,7 @@
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
-from meshfuse.targets.cuda.schedules import (
-    VECTOR_BYTES,
-)
+from meshfuse.targets.cuda.schedules import VECTOR_BYTES, WARP
 
 BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
@@ -58,3 +56,12 @@ def state_bytes(reductions: list[Reduction]) -> int:
 
 def has_whole_vectors(kernel: Kernel) -> bool:
     return is_multiple(extent_of(kernel.axes[-1:]), widest_lanes(kernel))
+
+
+def has_fixed_rows(kernel: Kernel) -> bool:
+    return all(isinstance(axis.extent, int) for axis in kernel.reduced)
+
+
+def team_for(vectors: int, items: int) -> int:
+    threads = ceil_div(vectors, items)
+    return power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP

@@ -5,20 +5,20 @@ from functools import partial
 from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
-from meshfuse.kernel.split import carry_columns, split_rows
+from meshfuse.kernel.split import split_rows
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     BYTES_PER_BLOCK,
-    COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
     ceil_div,
     dividing,
     element_bytes,
+    has_fixed_rows,
     has_whole_vectors,
     in_flight,
     loads_per_vector,
     power_of_two,
-    state_bytes,
+    team_for,
     unroll_for,
     widest_lanes,
 )
@@ -35,8 +35,6 @@ from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.splitting import (
     Planner,
     plan_after_pieces,
-    plan_separately,
-    scattered_axes,
 )
 from meshfuse.targets.target import Plan
 
@@ -44,11 +42,10 @@ ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one l
 MOST_ROW_BYTES_PER_BLOCK = 88 * 1024
 LONGEST_STAGED_ROW = 256
 STAGED_ELEMENTS = 32  # per thread
-CARRIED_BYTES = 192  # per thread, in registers
 
 
 def plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Planner) -> None:
-    if schedule := _staged(kernel) or _in_registers(gpu, kernel, plan):
+    if schedule := staged_rows(kernel) or _in_registers(gpu, kernel, plan):
         plan.add(kernel, schedule)
         return
     kernel = merge_passes(kernel)
@@ -69,7 +66,7 @@ def plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Pl
     plan_after_pieces(split, plan, planner)
 
 
-def _staged(kernel: Kernel) -> Rows | None:
+def staged_rows(kernel: Kernel) -> Rows | None:
     """For short rows that start misaligned."""
     length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
     if not isinstance(length, int) or length > LONGEST_STAGED_ROW or has_whole_vectors(kernel) or not kernel.parallel:
@@ -79,7 +76,7 @@ def _staged(kernel: Kernel) -> Rows | None:
     widest = widest_lanes(kernel)
     lanes = dividing(widest, kernel.axes[-1].extent)
     most_items = max(STAGED_ELEMENTS // lanes // ceil_div(loads_per_vector(kernel, widest), 2), 1)
-    team = _team_for(max(length // lanes, 1), most_items)
+    team = team_for(max(length // lanes, 1), most_items)
     rows = max(BLOCK // 2 // team, widest)
     staged_bytes = rows * length * sum(access.buffer.dtype.itemsize for access in accesses)
     if not 0 < staged_bytes <= ROW_BYTES_PER_BLOCK or team * rows > LARGEST_TEAM:
@@ -90,7 +87,7 @@ def _staged(kernel: Kernel) -> Rows | None:
 def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
-    most, is_fixed = in_flight(lanes), _has_fixed_rows(kernel)
+    most, is_fixed = in_flight(lanes), has_fixed_rows(kernel)
     items = max(most // loads_per_vector(kernel, lanes), 1) if is_fixed else unroll_for(kernel, lanes)
     if not is_fixed and hint(extent_of(kernel.reduced)) <= 16 * lanes and loads_per_vector(kernel, lanes) > 1:
         items = 1  # by the traced length, since following each call's would take more variants
@@ -99,11 +96,11 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
             items //= 2
         if lanes > 1:  # neighbouring threads should cover whole 128-byte lines
             items = min(items, max(vectors * lanes // 64, 1))
-        if WARP >= _team_for(vectors, items) >= 8 and -vectors % _team_for(vectors, items) * 4 > vectors:
-            items = min(ceil_div(vectors, _team_for(vectors, items) // 4), most)  # or too many would be idle
-        while _team_for(vectors, items) > LARGEST_TEAM and items < most:
+        if WARP >= team_for(vectors, items) >= 8 and -vectors % team_for(vectors, items) * 4 > vectors:
+            items = min(ceil_div(vectors, team_for(vectors, items) // 4), most)  # or too many would be idle
+        while team_for(vectors, items) > LARGEST_TEAM and items < most:
             items *= 2
-    team = max(_team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
+    team = max(team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
     if team > LARGEST_TEAM:
         return None
     tuned = partial(plan.tuned, is_constant=is_fixed)
@@ -142,42 +139,11 @@ def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     )
 
 
-def plan_rows_and_columns(gpu: Gpu, kernel: Kernel, plan: Plan, planner: Planner) -> None:
-    lanes, _ = _row_lanes(kernel)
-    rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    items = max(power_of_two(ceil_div(vectors, LARGEST_TEAM)), 16 // lanes if lanes < 4 else 8 // lanes)
-    vector_bytes = lanes * state_bytes(kernel.column_reductions)
-    fits = items * lanes <= 32 and vector_bytes <= COLUMN_STATE_BYTES and items * vector_bytes <= CARRIED_BYTES
-    if not fits or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
-        plan_separately(kernel, plan, planner)
-        return
-    team = _team_for(max(vectors, 1), items)
-    rows_per_block = 1 << ((LARGEST_TEAM // team).bit_length() - 1)
-    is_light = items == 1 or items * lanes <= (16 if lanes < 4 else 8)
-    resident = 2 * LARGEST_TEAM // (team * rows_per_block) if is_light else 1
-    blocks_per_sm = resident if _has_fixed_rows(kernel) else min(resident, 2)
-    carriers = plan.tuned("carriers", max(min(gpu.multiprocessors * resident, ceil_div(rows, rows_per_block)), 1))
-    tuned = partial(plan.tuned, is_constant=_has_fixed_rows(kernel))
-    shape = tuned("team", team), items, tuned("rows", rows_per_block)
-    split = carry_columns(kernel, carriers, plan.prefix)
-    plan.add(split.partial, Rows(lanes, Home.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm))
-    plan_after_pieces(split, plan, planner)
-
-
-def _has_fixed_rows(kernel: Kernel) -> bool:
-    return all(isinstance(axis.extent, int) for axis in kernel.reduced)
-
-
 def _row_lanes(kernel: Kernel) -> tuple[int, bool]:
     """The width of a row's vectors, and whether it takes peeling to align them."""
     lanes, inner, leading = widest_lanes(kernel), kernel.axes[-1], kernel.leading_access
     is_aligned = leading is None or (is_multiple(inner.extent, lanes) and is_multiple(leading.offset - inner, lanes))
     is_long = not isinstance(inner.extent, int) or inner.extent >= 16 * lanes
-    if not is_aligned and is_long and len(kernel.reduced) == 1 and not kernel.column_reductions:
+    if not is_aligned and is_long and len(kernel.reduced) == 1:
         return lanes, True
     return dividing(lanes, inner.extent), False
-
-
-def _team_for(vectors: int, items: int) -> int:
-    threads = ceil_div(vectors, items)
-    return power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
