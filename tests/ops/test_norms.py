@@ -65,3 +65,10 @@ def test_batch_norm_updates_its_statistics(target):
 def test_a_label_out_of_range_raises():
     with pytest.raises(IndexError):
         meshfuse.jit(F.cross_entropy)(sample(3, 5), torch.tensor([0, 5, 1]))
+
+
+@over_dtypes(torch.float32, torch.bfloat16)
+def test_the_gradient_of_cross_entropy_reduces_nothing(dtype):
+    logits = sample(35, CLASSES, dtype=dtype).requires_grad_()
+    kernels = meshfuse.explain(F.cross_entropy, logits, _labels(logits)).backward.kernels
+    assert kernels and all("a map" in kernel.schedule for kernel in kernels)

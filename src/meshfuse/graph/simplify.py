@@ -25,6 +25,9 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
 
 def _sum_of_one_hot(builder: Builder, summed: Node, dim: int) -> Node | None:
     """The sum of where(iota == target, value, 0), which cross-entropy's gradient has, needs no loop."""
+    dtype = summed.dtype
+    if summed.op == Pointwise(P.cast):  # 16-bit numbers are summed in float32
+        summed = summed.inputs[0]
     if summed.op != Pointwise(P.where) or summed.inputs[0].op != Pointwise(P.eq):
         return None
     (place, target), value, zero = summed.inputs[0].inputs, summed.inputs[1], summed.inputs[2]
@@ -36,7 +39,7 @@ def _sum_of_one_hot(builder: Builder, summed: Node, dim: int) -> Node | None:
             return None
     chosen, term = (Tensor(builder, operand).slice(dim, 0, 1) for operand in (target, value))
     in_range = (chosen >= 0) & (chosen < builder.iota(summed.shape[dim], (), summed.device).to(torch.int64))
-    return (term.where(in_range, 0) + 0).node
+    return (term.where(in_range, 0).to(dtype) + 0).node
 
 
 def scatter_into_view(builder: Builder, outer: Node, base: Node, inner: Node) -> Node | None:
