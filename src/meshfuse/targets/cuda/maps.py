@@ -24,7 +24,7 @@ def flat(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:
         with code.when(guards[0]):
             points = [Point(code).at(positions, {vector: n}, lanes, g) for n, g in zip(numbers, [None, *guards[1:]])]
             if schedule.tests_for_row_end:
-                _within_a_row_or_not(kernel, points[0], vector)
+                _within_a_row_or_not(kernel, points, vector, schedule.threads)
             else:
                 Pass(stores=kernel.stores).visit(points)
     if elements % lanes != 0:
@@ -34,13 +34,18 @@ def flat(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:
     return Geometry(larger(ceil_div(vectors, per_block), 1), schedule.threads)
 
 
-def _within_a_row_or_not(kernel: Kernel, general: Point, vector: Axis) -> None:
-    inner, lanes = kernel.axes[-1], general.lanes
+def _within_a_row_or_not(kernel: Kernel, general: Sequence[Point], vector: Axis, threads: int) -> None:
+    """Where all of a thread's vectors lie in one row, it finds that row, and what belongs to it, just once."""
+    head, inner = general[0], kernel.axes[-1]
+    code, lanes = head.code, head.lanes
     first = positions_at(vector * lanes, kernel.axes)
-    within = Point(general.code).at({**first, inner: first[inner] + lane_axis(lanes)}, general.counters, lanes)
-    crosses = general.index(first[inner] + lanes) > general.index(inner.extent)
-    for condition, point in ((~crosses, within), (crosses, general)):
-        with general.code.when(condition, is_rare=point is general):
+    starts = [first[inner] + number * threads * lanes for number in range(len(general))]
+    within = [Point(code).at({**first, inner: start + lane_axis(lanes)}, head.counters, lanes) for start in starts]
+    crosses = head.index(starts[-1] + lanes) > head.index(inner.extent)
+    with code.when(~crosses):
+        Pass(stores=kernel.stores).visit(within)
+    with code.when(crosses, is_rare=True):
+        for point in general:  # one at a time, since the registers that they need are taken from every thread
             Pass(stores=kernel.stores).visit([point])
 
 

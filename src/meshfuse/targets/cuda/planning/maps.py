@@ -48,7 +48,9 @@ def choose_map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles | SharedTile
     stored = _stored_lanes(kernel, lanes)
     inner = kernel.axes[-1].extent
     if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= 64 * stored:
-        return Map(stored, 1, BLOCK, tests_for_row_end=True)
+        # Two vectors share the work of finding their row. They end in the next more often, unless rows are long.
+        unroll = 2 if hint(inner) >= 8 * BLOCK * stored else 1
+        return Map(stored, unroll, BLOCK // unroll, tests_for_row_end=True)
     is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * 16
     unroll = power_of_two(ceil_div(BYTES_PER_BLOCK, element_bytes(kernel) * stored * BLOCK))
     return Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)
