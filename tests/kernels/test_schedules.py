@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from harness import AVX2, GPU, check, device_of, generating_for, on_every_processor, on_targets
 
 import meshfuse
-from meshfuse.targets.cuda.planning import rows_and_columns
 
 
 def randn(*shape, dtype=torch.float32):
@@ -19,7 +18,7 @@ def whole_numbers(*shape, dtype=torch.float32):
 
 
 @on_every_processor
-@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (16, 64), (37, 197), (301, 3), (9, 16400), (11, 1001)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (16, 64), (37, 197), (301, 3), (9, 16400), (11, 1001), (3, 16403)])
 def test_maps(target, shape):
     def function(x, row, column):
         return x * row + column, (x > row).to(torch.int8)
@@ -112,7 +111,7 @@ def centre_and_sum_both_ways(x, weight):
 @pytest.mark.parametrize(
     "shape, dtype",
     [
-        ((3, 65), torch.bfloat16),
+        ((3, 49), torch.bfloat16),
         ((531, 127), torch.bfloat16),
         ((256, 198), torch.float32),
         ((43, 577), torch.float32),
@@ -126,12 +125,11 @@ def test_misaligned_rows_carry_their_columns_in_whole_vectors(target, shape, dty
 
 
 @pytest.mark.parametrize("target", ["shim", GPU])
-@pytest.mark.parametrize("length, schedule", [(3, "a map"), (17, "staged")])
-def test_many_short_misaligned_rows_leave_their_columns_to_another_launch(target, length, schedule, monkeypatch):
-    monkeypatch.setattr(rows_and_columns, "WORTH_A_LAUNCH", 1000)
+@pytest.mark.parametrize("length", [3, 17, 50])
+def test_rows_too_short_to_peel_carry_their_columns_in_narrow_vectors(target, length):
     operands = whole_numbers(701, length, dtype=torch.bfloat16), whole_numbers(length, dtype=torch.bfloat16)
     (kernel,) = check(target, centre_and_sum_both_ways, *operands, exact=True).kernels
-    assert schedule in kernel.schedule and "then columns" in kernel.schedule
+    assert "to a vector, column sums carried" in kernel.schedule
 
 
 @on_targets

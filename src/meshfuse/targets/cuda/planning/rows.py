@@ -45,7 +45,7 @@ STAGED_ELEMENTS = 32  # per thread
 
 
 def plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Planner) -> None:
-    if schedule := staged_rows(kernel) or _in_registers(gpu, kernel, plan):
+    if schedule := _staged(kernel) or _in_registers(gpu, kernel, plan):
         plan.add(kernel, schedule)
         return
     kernel = merge_passes(kernel)
@@ -66,7 +66,7 @@ def plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Pl
     plan_after_pieces(split, plan, planner)
 
 
-def staged_rows(kernel: Kernel) -> Rows | None:
+def _staged(kernel: Kernel) -> Rows | None:
     """For short rows that start misaligned."""
     length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
     if not isinstance(length, int) or length > LONGEST_STAGED_ROW or has_whole_vectors(kernel) or not kernel.parallel:
