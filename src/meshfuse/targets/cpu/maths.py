@@ -15,15 +15,17 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 
 def exp(x: Value, scale: Callable[[Value, Value], Value]) -> Value:
     """`scale(a, n)` is a * 2**n."""
-    x = x.map(P.maximum, -104).map(P.minimum, 89)
+    x = x.map(P.minimum, 89)
     exponent = (x * (1 / math.log(2))).map(P.round_even)
     rest = exponent.map(P.fma, -_LN2_LOW, exponent.map(P.fma, -_LN2_HIGH, x))
-    return scale(rest.polynomial(1, 1, 0.49999994, 0.166665211, 0.0416683853, 0.00836873427, 0.00138148002), exponent)
+    mantissa = rest.polynomial(1, 1, 0.49999994, 0.166665211, 0.0416683853, 0.00836873427, 0.00138148002)
+    # Underflow would give 0 too, but Intel's processors do it in microcode, and a masked softmax is full of -inf.
+    return scale(mantissa.unless(x < -104, 0), exponent)
 
 
 def scale_in_two_steps(value: Value, exponent: Value) -> Value:
     """2**n itself may be out of range where the product is not."""
-    whole = exponent.to(torch.int32)
+    whole = exponent.map(P.maximum, -150).to(torch.int32)
     for part in (whole >> 1, whole - (whole >> 1)):
         value = value * ((part + 127) << 23).bits_as(torch.float32)
     return value
