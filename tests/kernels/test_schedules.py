@@ -30,7 +30,7 @@ def test_maps(target, shape):
 
 
 @on_every_processor
-@pytest.mark.parametrize("shape", [(2, 64, 128), (3, 37, 53), (1, 12, 300), (2, 130, 67)])
+@pytest.mark.parametrize("shape", [(2, 64, 128), (3, 37, 53), (1, 12, 300), (2, 270, 67)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_transposes(target, shape, dtype):
     x, y = randn(*shape, dtype=dtype), randn(shape[0], shape[2], shape[1], dtype=dtype)

@@ -18,10 +18,10 @@ from meshfuse.targets.cpu.schedules import CACHED_ROW, CHUNK, COLUMN_TILE, Colum
 from meshfuse.targets.cpu.vectors import CpuCode
 
 _BATCH = 4  # vectors that are merged pairwise before they join a running state
-_TILE_BLOCK = 8  # tiles along each side of a block that stays in the cache
+_TILE_BLOCK = (16, 8)  # tiles across and along a block that stays in the cache
 _NARROW_SUMS = 4096  # elements that float32 adds up without drifting, lanes and batches helping
 _RUN_PREFETCH = 2048  # bytes; much arithmetic between loads keeps the processor from looking that far itself
-_TILE_PREFETCH = 128  # bytes; the processor does not follow so many short lines
+_TILE_PREFETCH = 64  # bytes; the processor does not follow so many short lines
 
 
 def generate(code: CpuCode, kernel: Kernel, schedule: Map | Tiles | Rows | Columns) -> None:
@@ -131,11 +131,11 @@ def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
 def _tiles(code: CpuCode, kernel: Kernel, schedule: Tiles) -> None:
     others = [axis for axis in kernel.axes[:-1] if axis not in schedule.across]
     counts = [ceil_div(extent_of(axes), code.lanes) for axes in (schedule.across, kernel.axes[-1:])]
-    blocks = [Axis(name, ceil_div(count, _TILE_BLOCK)) for name, count in zip(("block_across", "block_along"), counts)]
+    blocks = list(map(Axis, ("block_across", "block_along"), map(ceil_div, counts, _TILE_BLOCK)))
     prefetch = functools.partial(_prefetch, bytes_ahead=_TILE_PREFETCH)
     for task, numbers in _tasks(code, (*others, *blocks)):
-        firsts = [numbers[block] * _TILE_BLOCK for block in blocks]
-        ends = [(first + _TILE_BLOCK).map(P.minimum, code.size(count)) for first, count in zip(firsts, counts)]
+        firsts = [numbers[block] * side for block, side in zip(blocks, _TILE_BLOCK)]
+        ends = [(first + side).map(P.minimum, code.size(count)) for first, side, count in zip(firsts, _TILE_BLOCK, counts)]
         with code.loop(firsts[0], ends[0]) as across, code.loop(firsts[1], ends[1]) as along:
             emit_tile(kernel, task, schedule.across, code.lanes, (across, along), unrolled=False, prefetch=prefetch)
 
