@@ -135,7 +135,9 @@ def _tiles(code: CpuCode, kernel: Kernel, schedule: Tiles) -> None:
     prefetch = functools.partial(_prefetch, bytes_ahead=_TILE_PREFETCH)
     for task, numbers in _tasks(code, (*others, *blocks)):
         firsts = [numbers[block] * side for block, side in zip(blocks, _TILE_BLOCK)]
-        ends = [(first + side).map(P.minimum, code.size(count)) for first, side, count in zip(firsts, _TILE_BLOCK, counts)]
+        ends = [
+            (first + side).map(P.minimum, code.size(count)) for first, side, count in zip(firsts, _TILE_BLOCK, counts)
+        ]
         with code.loop(firsts[0], ends[0]) as across, code.loop(firsts[1], ends[1]) as along:
             emit_tile(kernel, task, schedule.across, code.lanes, (across, along), unrolled=False, prefetch=prefetch)
 
