@@ -49,7 +49,7 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
 
     if schedule.home is Home.REGISTERS:
         assert isinstance(schedule.items, int)
-        passes_in_registers(walk, walk.last_points(0, schedule.items) + walk.edges(), True, combine)
+        passes_in_registers(walk, walk.all_points(schedule.items), True, combine)
     else:
         if schedule.home is Home.SHARED:
             with code.loop(0, code.size(schedule.items)) as item:
@@ -79,7 +79,7 @@ def staged_rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
 
 def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
     share = _Share(code, kernel, schedule)
-    first_points = share.points_of(share.walk(0))
+    first_points = share.walk(0).all_points(share.items)
     totals = [[Accumulator(code, r, point.lanes) for r in kernel.column_reductions] for point in first_points]
     for total in itertools.chain(*totals):
         total.clear()
@@ -89,9 +89,9 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
     early.issue(first_points)
     with code.loop(0, share.turns) as turn:
         walk = share.walk(turn, share.has_whole_turns)
-        points = share.points_of(walk)
+        points = walk.all_points(share.items)
         early.deliver(points)
-        early.issue(share.points_of(share.walk(turn + 1)))
+        early.issue(share.walk(turn + 1).all_points(share.items))
         for point in share.walk(turn + (2 if early.loads else 1)).last_points(0, share.items):
             _prefetch(code, kernel, point)
         passes_in_registers(walk, points, True, lambda states: across_team(code, states, schedule.team, turn & 1))
@@ -100,8 +100,7 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
                 total.add(state_of(total.reduction, [point], across_lanes=False))
         _store_rows(code, kernel, walk.row, code.x.equals(0))
 
-    for number, item in enumerate(totals):
-        point = share.points_of(share.walk(0, is_inside=True))[number]
+    for point, item in zip(share.walk(0, is_inside=True).all_points(share.items), totals):
         with code.borrowing_shared():
             states = {total.reduction: total.get() for total in item}
             for reduction, state in down_block(code, states, schedule.team, schedule.rows_per_block).items():
@@ -146,9 +145,6 @@ class _Share:
         counters = {cycle: number, phase: self.phase, piece_axis(self.carriers): code.block}
         row = Point(code).at(positions, counters, 1, guard)
         return Walk(self.kernel, row, schedule.lanes, code.x, schedule.team, schedule.peels)
-
-    def points_of(self, walk: Walk) -> list[Point]:
-        return walk.last_points(0, self.items) + walk.edges()
 
 
 class _EarlyLoads:

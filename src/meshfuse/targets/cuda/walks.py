@@ -54,6 +54,10 @@ class Walk:
             self.row.at({self.kernel.axes[-1]: element}, {element: number}, 1, number < self.row.index(self.length))
         ]
 
+    def all_points(self, items: int) -> list[Point]:
+        """The thread's whole part of a row that fits its registers."""
+        return self.last_points(0, items) + self.edges()
+
     def batches(self, unroll: int) -> Iterator[tuple[list[Point], Value]]:
         """Groups of points, with the item that each starts at. The code for the first group goes inside a loop."""
         code, whole = self.row.code, self.least // (self.stride * unroll)
