@@ -14,13 +14,12 @@ from meshfuse.frontend.convention import Convention, is_tangent
 from meshfuse.frontend.cuda_graphs.plan import plan_replay
 from meshfuse.frontend.decompositions import decomposition_table
 from meshfuse.frontend.effects import remove_effect_tokens
-from meshfuse.frontend.in_place import keeping_strides
+from meshfuse.frontend.partition import partition
+from meshfuse.frontend.patches import aot_autograd_patches
 from meshfuse.frontend.torch_internals import (
     TracingContext,
     aot_config,
     aot_module_simplified,
-    dense_tangents,
-    min_cut_rematerialization_partition,
     tracing,
 )
 
@@ -79,14 +78,14 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
 def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Any:
     # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
     context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
-    with progress.step("tracing"), context, aot_config.patch(_CONFIG), dense_tangents(), keeping_strides():
+    with progress.step("tracing"), context, aot_config.patch(_CONFIG), aot_autograd_patches():
         return aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,
             inference_compiler=inference,
             fw_compiler=forward,
             bw_compiler=backward,
-            partition_fn=_partition,
+            partition_fn=partition,
             decompositions=decomposition_table(),
             keep_inference_input_mutations=True,
         )
@@ -159,21 +158,3 @@ def _boxed(run: Runner) -> Runner:
 
     boxed._boxed_call = True  # type: ignore[attr-defined]
     return boxed
-
-
-def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    _give_gradients_their_lines(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
-
-
-def _give_gradients_their_lines(joint: fx.Graph) -> None:
-    """A backward op has the sequence number of the forward op that it differentiates."""
-    lines: dict[int, str] = {}
-    for node in joint.nodes:
-        number = node.meta.get("seq_nr")
-        if number is None:
-            continue
-        if 'File "' in (node.stack_trace or ""):
-            lines.setdefault(number, node.stack_trace)
-        elif number in lines:
-            node.stack_trace = lines[number]

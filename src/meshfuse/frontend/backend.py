@@ -8,9 +8,9 @@ import torch
 from torch import fx, nn
 
 from meshfuse.frontend import aot, direct, warm_start
-from meshfuse.frontend.attention import densify_masks
 from meshfuse.frontend.compiled_graph import Runner
 from meshfuse.frontend.modes import wants_cuda_graphs
+from meshfuse.frontend.repairs import repair
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import (
     FakeTensor,
@@ -50,7 +50,7 @@ def backend(
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
-    densify_masks(module)
+    repair(module)
     compilation = warm_start.load_or_compile(module, inputs, settings)
     if not _has_plain_interface(module):
         return compilation.run

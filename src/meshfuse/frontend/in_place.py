@@ -4,13 +4,12 @@ AOTAutograd traces `x.op_()` as `x = x.op()`, and some ops return a contiguous r
 ops would then see other strides than eager's, and if `x` is a view, writing it back to its base may fail to trace.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from meshfuse.frontend.torch_internals import OpOverload, intercept_functionalization
+from meshfuse.frontend.torch_internals import OpOverload
 
 aten = torch.ops.aten
 
@@ -24,11 +23,7 @@ _LOSE_STRIDES = {
 }
 
 
-def keeping_strides() -> contextlib.AbstractContextManager[Any]:
-    return intercept_functionalization(_trace)
-
-
-def _trace(functionalize: Callable[..., Any], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def trace(functionalize: Callable[..., Any], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op.overloadpacket not in _LOSE_STRIDES or args[0].is_contiguous():
         return functionalize(op, args, kwargs)
     target, *operands = args

@@ -19,7 +19,6 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import (
-    MemoryFormatMeta,
     MutationType,
     OutputType,
     SerializableAOTDispatchCompiler,
@@ -34,7 +33,7 @@ from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes, suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -175,29 +174,6 @@ _native_apply = vars(torch._C._FunctionBase)["apply"]
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the microseconds that its Python wrapper spends looking for functorch."""
     return _native_apply.__get__(None, function)
-
-
-def dense_tangents() -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd copies a result's gradient into that result's strides, which loses elements if they overlap."""
-    guess = MemoryFormatMeta.from_tensor
-
-    def from_tensor(result: torch.Tensor, *args: Any, **kwargs: Any) -> MemoryFormatMeta | None:
-        has_fixed_strides = result.layout == torch.strided and not result._has_symbolic_sizes_strides
-        if has_fixed_strides and torch._debug_has_internal_overlap(result):  # or gaps: it cannot always tell
-            return MemoryFormatMeta(memory_format=torch.contiguous_format)
-        return guess(result, *args, **kwargs)
-
-    return _patched(MemoryFormatMeta, "from_tensor", from_tensor)
-
-
-def intercept_functionalization(replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Each traced op goes to `replacement(functionalize, op, args, kwargs)` while it still updates in place."""
-    original = FunctionalTensorMode.__torch_dispatch__
-
-    def dispatch(mode: FunctionalTensorMode, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return replacement(lambda op, *arguments: original(mode, op, types, *arguments), op, args, kwargs or {})
-
-    return _patched(FunctionalTensorMode, "__torch_dispatch__", dispatch)
 
 
 def uses_compiled_autograd() -> bool:
