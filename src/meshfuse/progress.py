@@ -54,9 +54,11 @@ def _drawing(steps: Sequence[str], terminal: TextIO) -> Iterator[None]:
         draw("")
 
     thread = threading.Thread(target=keep_drawing, name="meshfuse-progress", daemon=True)
-    thread.start()
+    with contextlib.suppress(RuntimeError):  # from Python 3.12 on, no thread starts while the interpreter shuts down
+        thread.start()
     try:
         yield
     finally:
         has_ended.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()

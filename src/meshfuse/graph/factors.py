@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
+from meshfuse.concurrency import cached_property
 from meshfuse.graph.collectives import Stream
 from meshfuse.graph.combiners import SUM, Combiner, Simple
 from meshfuse.graph.ir import (

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from meshfuse.concurrency import cached_property
 from meshfuse.graph.symbolic import (
     Axis,
     Size,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from meshfuse.concurrency import cached_property
 from meshfuse.graph import primitives as P
 from meshfuse.graph.combiners import EXP_SUM_OF_VALUES, MAX, MOMENTS_OF_VALUES, SUM
 from meshfuse.kernel.ir import Kernel, Store, scalars_of
@@ -22,7 +23,7 @@ class Pass:
         operands = [operand for reduction in (*self.reductions, *self.columns) for operand in reduction.operands]
         return operands + scalars_of(self.stores)
 
-    @functools.cached_property
+    @cached_property
     def scalars(self) -> list[Scalar]:
         return elementwise(self.roots)
 

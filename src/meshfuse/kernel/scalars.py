@@ -10,11 +10,11 @@ import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from meshfuse.concurrency import cached_property, fork_safe_lock
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
 from meshfuse.graph.combiners import Combiner
@@ -22,6 +22,7 @@ from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Atom, Axis, Bounds, Expr, Size, is_nonnegative, leaves_of, recombine, substitute
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
+_interning_lock = fork_safe_lock()  # a weak dictionary's `setdefault` is not atomic
 _serials = itertools.count()
 
 
@@ -42,7 +43,8 @@ class _Interning(type):
         if scalar is None:
             scalar = super().__call__(*fields)
             scalar.summarize(fields)
-            scalar = _interned.setdefault(key, scalar)
+            with _interning_lock:
+                scalar = _interned.setdefault(key, scalar)
         return scalar
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from meshfuse.concurrency import cached_property
 from meshfuse.kernel.ir import Kernel
 from meshfuse.targets.launch import Launcher, Launchers, field_codes, scratch_offsets
 from meshfuse.targets.target import Plan, Target, Variant
@@ -22,7 +23,7 @@ class BatchLaunchers(Launchers):
         super().__init__(name, kernel, target)
         self.members = members
 
-    @functools.cached_property
+    @cached_property
     def groups(self) -> list[tuple[Variant, dict[int, Plan]]]:
         """The members that can share a launch, by their numbers."""
         planned = {sizes: self._plan(sizes, frozenset()) for sizes in set(self.members)}
@@ -39,7 +40,7 @@ class BatchLaunchers(Launchers):
                 groups.append((replace(variant, capacity=capacity), dict(plans[first : first + capacity])))
         return groups
 
-    @functools.cached_property
+    @cached_property
     def typical(self) -> Variant:
         return self.groups[0][0]
 

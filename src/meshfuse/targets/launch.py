@@ -5,18 +5,17 @@ import functools
 import itertools
 import math
 import operator
-import os
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from meshfuse.concurrency import cached_property
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
+from meshfuse.targets.background import Job
 from meshfuse.targets.target import Plan, Source, Target, Variant
 
 Launcher = Callable[..., None]
@@ -24,12 +23,6 @@ Launcher = Callable[..., None]
 _MAX_REMEMBERED_SIZES = 128
 _SCRATCH_ALIGNMENT = 256
 _INT32_LIMIT = 2**31 - 2**24  # the last block of a grid may run a little past the end
-
-
-@functools.cache
-def _compile_threads(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork. Both compilers release the GIL."""
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), thread_name_prefix="meshfuse-compile")
 
 
 def _reraise(error: Exception) -> None:
@@ -59,8 +52,7 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         self.name, self.kernel, self.target = name, kernel, target
         self.members: Sequence[tuple[int, ...]] = ()  # see `BatchLaunchers`
         self.on_bug: Callable[[Exception], None] = _reraise
-        self.variants: dict[Variant, Future[tuple[Source, Any]]] = {}
-        self._lock = threading.Lock()
+        self.variants: dict[Variant, Job[tuple[Source, Any]]] = {}
 
     def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
         if len(self) >= _MAX_REMEMBERED_SIZES:
@@ -68,12 +60,12 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         self[sizes] = launcher = self._checking_alignment(sizes)
         return launcher
 
-    @functools.cached_property
+    @cached_property
     def typical(self) -> Variant:
         """The variant for the sizes that were traced."""
         return self._plan(tuple(symbol.hint for symbol in self.kernel.symbols), frozenset())[0]
 
-    @functools.cached_property
+    @cached_property
     def _checked_buffers(self) -> set[Buffer]:
         """Those whose alignment a launch checks. Any other counts as misaligned."""
         return self.target.buffers_to_align(self.kernel)
@@ -82,11 +74,11 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def schedule(self) -> str:
         return ", then ".join(str(schedule) for _, schedule in self.typical.launches)
 
-    def build(self, variant: Variant) -> Future[tuple[Source, Any]]:
-        with self._lock:
-            if variant not in self.variants:
-                self.variants[variant] = _compile_threads(os.getpid()).submit(self._build, variant)
-            return self.variants[variant]
+    def build(self, variant: Variant) -> Job[tuple[Source, Any]]:
+        job = Job(functools.partial(self._build, variant))
+        if self.variants.setdefault(variant, job) is job:
+            job.start()
+        return self.variants[variant]
 
     def _build(self, variant: Variant) -> tuple[Source, Any]:
         source = self.target.emit(self.name, variant)

@@ -4,10 +4,10 @@ import heapq
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
+from meshfuse.concurrency import cached_property
 from meshfuse.graph import primitives as P
 from meshfuse.graph.collectives import Stream, collective_of
 from meshfuse.graph.factors import Cut, Factor, Operation, Split, operations

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import llvmlite.binding as llvm
 import torch
 
 from meshfuse import cache
+from meshfuse.concurrency import fork_safe_lock
 
 # llvmlite's objects are not safe to share between threads.
-_llvm_lock = threading.RLock()
+_llvm_lock = fork_safe_lock()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from meshfuse.concurrency import cached_property
 from meshfuse.targets.cuda.driver import bind_context, checked, load_module
 from meshfuse.targets.cuda.source import Entry
 from meshfuse.targets.target import Plan
@@ -21,7 +22,7 @@ class Module:
     def __init__(self, cubin: bytes, entries: list[Entry], device_index: int) -> None:
         self.cubin, self.entries, self.device_index = cubin, entries, device_index
 
-    @functools.cached_property
+    @cached_property
     def functions(self) -> dict[str, driver.CUfunction]:
         with torch.cuda.device(self.device_index):
             module = load_module(self.cubin, self.device_index)
