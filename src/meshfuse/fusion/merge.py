@@ -7,7 +7,7 @@ checked afterwards: each value passed between them is read at exactly the positi
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from meshfuse.graph.symbolic import Axis, Size, bounds, hint, is_nonnegative, linear_parts
+from meshfuse.graph.symbolic import Axis, Size, bounds, is_fixed_below, is_nonnegative, linear_parts
 from meshfuse.kernel.axes import align
 from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, scalars_of
 from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, looked_up_in, walk
@@ -16,7 +16,7 @@ MAX_SCALARS = 400
 MAX_DEPTH = 120
 MAX_BUFFERS = 64
 MAX_REDUCTIONS = 8
-_SMALL_KERNEL = 1 << 14  # elements below which a launch costs more than a bad layout
+_SMALL_KERNEL = 1 << 14  # elements up to which a launch costs more than a bad layout
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memo
     along_rows = next((over for over in overs if axes[-1] in over), overs[0] if overs else frozenset())
     merged = Kernel(axes, tuple(axis for axis in axes if axis in along_rows), kernel.stores)
     is_full_size = len(earlier.axes) == len(later.axes)
-    if overs and is_full_size and earlier.axes[-1] != later.axes[-1] and hint(extent_of(axes)) > _SMALL_KERNEL:
+    is_small = is_fixed_below(extent_of(axes), _SMALL_KERNEL + 1)
+    if overs and is_full_size and earlier.axes[-1] != later.axes[-1] and not is_small:
         return Refusal("their layouts disagree")
     return _misfit(merged) or _hazard(merged, memory) or merged
 

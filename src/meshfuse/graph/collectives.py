@@ -23,7 +23,7 @@ import torch.distributed as dist
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import Call, Graph, Node, Op, Operand, Result, Shape, TensorType, positions
 from meshfuse.graph.layout import dense_strides, layout_of
-from meshfuse.graph.symbolic import Size, Symbol
+from meshfuse.graph.symbolic import Size, Symbol, ceil_div, hint
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class StreamLoop:
     START = Symbol("start", 0, hint=0)
 
     @staticmethod
-    def length(hint: int = 1) -> Symbol:
-        return Symbol("length", 1, hint)
+    def length(extent: Size, chunks: int) -> Symbol:
+        return Symbol("length", 1, hint(ceil_div(extent, chunks)))
 
     def __str__(self) -> str:
         return f"in {self.chunks} chunks of {self.extent}:\n{textwrap.indent(str(self.body), '    ')}\n  of "

@@ -130,11 +130,14 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """An integer known at run time. Its `hint` is the value it had when traced, and only guides heuristics."""
+    """An integer known at run time. Its `hint` is the value it had when traced, and only guides heuristics.
+
+    Symbols with different hints are unequal, so no cache hands one program the hints of another.
+    """
 
     def __init__(self, name: str, minimum: int | None = 0, hint: int = 64) -> None:
         self.name, self.minimum, self.hint = name, minimum, hint
-        self.key = f"{name}>={minimum}"
+        self.key = f"{name}>={minimum}~{hint}"
 
     @property
     def range(self) -> Bounds:
@@ -153,6 +156,7 @@ class Formula(Symbol):
     def __init__(self, name: str, minimum: int | None, hint: int, source: str, needs: tuple[Size, ...]) -> None:
         super().__init__(name, minimum, hint)
         self.source, self.needs = source, needs
+        self.key += f"={source}:{','.join(map(_key, needs))}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Formula, (self.name, self.minimum, self.hint, self.source, self.needs)
@@ -340,6 +344,11 @@ def evaluate(size: Size, value_of: Callable[[Any], int]) -> int:
 def hint(size: Size) -> int:
     """A typical value, with every position at 0."""
     return evaluate(size, lambda leaf: leaf.hint if isinstance(leaf, Symbol) else 0)
+
+
+def is_fixed_below(size: Size, limit: int) -> bool:
+    """Whether a size is a constant under `limit`. Unlike a hint, the answer is the same whatever size was traced."""
+    return isinstance(size, int) and size < limit
 
 
 # Proofs. Each is sound and incomplete: False means "not proved".

@@ -201,7 +201,7 @@ class _HostBuilder:
         inner = _HostBuilder(self.bodies[loop], {}, unfilled=chunks[: len(self.users[node])])
         inner.prefix, inner.kernels, inner.launch_numbers = "chunk_", self.kernels, self.launch_numbers
         in_views = [size for ref in arguments if ref.view for size in (*ref.view[0], *ref.view[1], ref.view[2])]
-        self.sizes.bound |= {loop.NUMBER, loop.START, loop.length()}
+        self.sizes.bound |= {loop.NUMBER, loop.START, loop.length(loop.extent, loop.chunks)}
         self.sizes.require([loop.extent, *in_views])
         inner.sizes.bound = set(self.sizes.bound)
         body = replace(inner.build(), kernels=())

@@ -13,6 +13,7 @@ from meshfuse.graph.symbolic import (
     atoms_of,
     exact_quotient,
     hint,
+    is_fixed_below,
     linear_parts,
     substitute,
 )
@@ -58,8 +59,10 @@ def split_at_reshapes(kernel: Kernel) -> Kernel:
                 continue
             inner = exact_quotient(atom.right, coefficient)
             outer = inner and exact_quotient(axis.extent, inner)
+            if not inner or not outer or 1 in (inner, outer) or hint(inner) <= 0:
+                continue
             # Philox divides by 4, which is too short an axis for a vector, and which a vector's lanes undo anyway.
-            if inner and outer and hint(inner) > 1 and outer != 1 and not _only_numbers_elements(kernel, atom):
+            if not _only_numbers_elements(kernel, atom):
                 high, low = split_axis(axis, outer, inner)
                 return split_at_reshapes(kernel.rewritten(Rewriter({axis: high * inner + low})))
     return kernel
@@ -101,7 +104,7 @@ def fold_at_seams(kernel: Kernel) -> Kernel:
             run = exact_quotient(axis.extent, count)
             if run is None or any(exact_quotient(seam, run) is None for seam in seams):
                 continue
-            if axis != kernel.axes[-1] or hint(run) >= _SHORTEST_FOLDED_RUN:
+            if axis != kernel.axes[-1] or not is_fixed_below(run, _SHORTEST_FOLDED_RUN):
                 return _fold(kernel, axis, count, run) if run != 1 or axis not in kernel.reduced else kernel
     return kernel
 

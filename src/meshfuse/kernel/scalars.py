@@ -6,7 +6,7 @@ comparison is by identity.
 
 from __future__ import annotations
 
-import itertools
+import hashlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,6 @@ from meshfuse.graph.symbolic import Atom, Axis, Bounds, Expr, Size, is_nonnegati
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
 _interning_lock = fork_safe_lock()  # a weak dictionary's `setdefault` is not atomic
-_serials = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class _Interning(type):
 
 class Scalar(Arithmetic, metaclass=_Interning):
     def summarize(self, fields: tuple[Any, ...]) -> None:
-        self.fields, self.serial = fields, next(_serials)
+        self.fields = fields
         flat = [item for field in fields for item in (field if isinstance(field, tuple) else (field,))]
         self.indices: list[Expr] = [item for item in flat if isinstance(item, Expr)]
         leaves = [leaf for index in self.indices for leaf in sorted(index.leaves, key=lambda leaf: leaf.key)]
@@ -63,6 +62,13 @@ class Scalar(Arithmetic, metaclass=_Interning):
         self.stage: int = max((child.stage for child in self.children), default=0)
         self.depth: int = 1 + max((child.depth for child in self.children), default=0)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short text that identifies it, and is the same in every process."""
+        for part in walk(self.children, lambda scalar: "fingerprint" in vars(scalar)):
+            part.fingerprint  # noqa: B018 - children first, which keeps the recursion shallow
+        return hashlib.blake2b(f"{type(self).__name__}{_spelled(self.fields)}".encode(), digest_size=12).hexdigest()
+
     def apply(self, primitive: Primitive, *operands: Any, dtype: torch.dtype | None = None) -> Any:
         scalars = tuple(operand if isinstance(operand, Scalar) else self.filled(operand) for operand in operands)
         return apply(primitive, scalars, result_dtype(primitive, self.dtype, dtype))
@@ -72,6 +78,21 @@ class Scalar(Arithmetic, metaclass=_Interning):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields
+
+
+def _spelled(field: Any) -> str:
+    match field:
+        case Scalar():
+            return field.fingerprint
+        case Expr():
+            return field.key
+        case Buffer(name, dtype, by_value):
+            return _spelled((name, dtype, by_value))
+        case tuple():
+            return f"({','.join(map(_spelled, field))})"
+        case frozenset():
+            return str(sorted(map(_spelled, field)))
+    return repr(field)
 
 
 @dataclass(eq=False, repr=False)
@@ -154,7 +175,7 @@ class LookedUp(Atom):
 
     def __init__(self, value: Scalar, extent: Size) -> None:
         self.value, self.extent = value, extent
-        self.key = f"@{value.serial:012}"
+        self.key = f"@{value.fingerprint}"
 
     @cached_property
     def range(self) -> Bounds:

@@ -14,9 +14,9 @@ from meshfuse.kernel.scalars import TRUE, Load, axes_of
 _SHORTEST_SIDE = 4
 
 
-def crosswise_axes(kernel: Kernel) -> tuple[Axis, ...]:
+def crosswise_axes(kernel: Kernel, value_of: Callable[[Size], int] = hint) -> tuple[Axis, ...]:
     """The axes along which a large access is contiguous, if the innermost axis is not among them."""
-    if len(kernel.axes) < 2 or hint(kernel.axes[-1].extent) < _SHORTEST_SIDE:
+    if len(kernel.axes) < 2 or value_of(kernel.axes[-1].extent) < _SHORTEST_SIDE:
         return ()
     for access in kernel.streams:
         if access.mask is TRUE and stride_along(access, kernel.axes[-1]) not in (0, 1, -1, None):
@@ -25,7 +25,7 @@ def crosswise_axes(kernel: Kernel) -> tuple[Axis, ...]:
                 if axis == kernel.axes[-1] or stride_along(access, axis) != extent_of(run):
                     break
                 run.insert(0, axis)
-            if hint(extent_of(run)) >= _SHORTEST_SIDE:
+            if value_of(extent_of(run)) >= _SHORTEST_SIDE:
                 return tuple(run)
     return ()
 

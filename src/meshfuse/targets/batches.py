@@ -23,8 +23,7 @@ class BatchLaunchers(Launchers):
         super().__init__(name, kernel, target)
         self.members = members
 
-    @cached_property
-    def groups(self) -> list[tuple[Variant, dict[int, Plan]]]:
+    def _groups(self) -> list[tuple[Variant, dict[int, Plan]]]:
         """The members that can share a launch, by their numbers."""
         planned = {sizes: self._plan(sizes, frozenset()) for sizes in set(self.members)}
         alike: dict[tuple[Variant, tuple[int, ...]], list[tuple[int, Plan]]] = defaultdict(list)
@@ -42,16 +41,17 @@ class BatchLaunchers(Launchers):
 
     @cached_property
     def typical(self) -> Variant:
-        return self.groups[0][0]
+        return self._groups()[0][0]
 
     @property
     def schedule(self) -> str:
         return f"{super().schedule}, for {len(self.members)} tensors at once"
 
-    def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
-        for variant, _ in self.groups:
+    def _for_sizes(self, sizes: tuple[int, ...]) -> Launcher:
+        groups = self._groups()
+        for variant, _ in groups:
             self.build(variant)
-        launchers = [self._group_launcher(*group) for group in self.groups]
+        launchers = [self._group_launcher(*group) for group in groups]
         buffers, low_bits = self.kernel.buffers, self.target.alignment - 1
         checked = [at for at, buffer in enumerate(buffers * len(self.members)) if buffer in self._checked_buffers]
         alone = functools.cache(self._checking_alignment)
@@ -64,7 +64,6 @@ class BatchLaunchers(Launchers):
                 for launch_group in launchers:
                     launch_group(addresses)
 
-        self[sizes] = launch
         return launch
 
     def _group_launcher(self, variant: Variant, plans: dict[int, Plan]) -> Launcher:

@@ -57,8 +57,17 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
         if len(self) >= _MAX_REMEMBERED_SIZES:
             self.clear()
-        self[sizes] = launcher = self._checking_alignment(sizes)
+        follows_threads = self.target.plans_for_threads and self.kernel.reduced
+        self[sizes] = launcher = self._following_threads(sizes) if follows_threads else self._for_sizes(sizes)
         return launcher
+
+    def _following_threads(self, sizes: tuple[int, ...]) -> Launcher:
+        """Plans again when the number of threads changes, so that a sum's order does not depend on an earlier call."""
+        for_threads, threads = functools.cache(lambda _: self._for_sizes(sizes)), torch.get_num_threads
+        return lambda *addresses: for_threads(threads())(*addresses)
+
+    def _for_sizes(self, sizes: tuple[int, ...]) -> Launcher:
+        return self._checking_alignment(sizes)
 
     @cached_property
     def typical(self) -> Variant:

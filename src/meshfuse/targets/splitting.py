@@ -62,7 +62,8 @@ def plan_separately(kernel: Kernel, plan: Plan, planner: Planner) -> None:
 
 def plan_transposed(kernel: Kernel, plan: Plan, planner: Planner) -> bool:
     """If a large reduction reads a tensor against its grain, copying it in tiles first is the faster way."""
-    across = crosswise_axes(kernel) if kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING else ()
+    is_large_reduction = kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING
+    across = crosswise_axes(kernel, plan.size) if is_large_reduction else ()
     accesses = crosswise_accesses(kernel, across) if across else []
     loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
     if loads:

@@ -51,7 +51,7 @@ class Plan:
         """A number in a schedule. Where sizes vary it is passed at launch, so that its changing compiles nothing."""
         if is_constant or not self.is_dynamic:
             return value
-        symbol = Symbol(f"{self.prefix}{name}", minimum=1, hint=value)
+        symbol = Symbol(f"{self.prefix}{name}", minimum=1)
         self.values[symbol.name] = value
         return symbol
 
@@ -75,6 +75,10 @@ class Target(Protocol):
     @property
     def alignment(self) -> int:
         """Bytes that a pointer must be a multiple of for the usual variant."""
+
+    @property
+    def plans_for_threads(self) -> bool:
+        """Whether a reduction's plan depends on `torch.get_num_threads()`."""
 
     @property
     def matmul_alignment(self) -> int:

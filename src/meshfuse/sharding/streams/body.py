@@ -21,7 +21,7 @@ from meshfuse.graph.ir import (
 )
 from meshfuse.graph.layout import Layout, dense_strides, layout_of
 from meshfuse.graph.pieces import Span, piece_shape, rebuild_for_piece
-from meshfuse.graph.symbolic import Size, ceil_div, exact_quotient, hint, smaller
+from meshfuse.graph.symbolic import Size, exact_quotient, smaller
 from meshfuse.sharding.streams.schedule import Loop, split_of_free
 from meshfuse.sharding.streams.spread import Operations
 
@@ -71,8 +71,7 @@ class _Body:
         if (length := exact_quotient(extent, self.count)) is not None:
             self.span = Span(StreamLoop.NUMBER * length, length)
         else:
-            longest = hint(ceil_div(extent, loop.chunking.chunks))
-            self.span = Span(StreamLoop.START, StreamLoop.length(longest))
+            self.span = Span(StreamLoop.START, StreamLoop.length(extent, loop.chunking.chunks))
 
         # The views that the body fills come first among its inputs.
         self.results = {node: self._whole_result(node) for node in loop.shares if node in loop.escaping}

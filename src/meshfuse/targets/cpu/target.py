@@ -102,6 +102,7 @@ class CpuTarget:
     processor: Processor
     alignment = 64
     matmul_alignment = 1
+    plans_for_threads = True
 
     @classmethod
     def of_host(cls) -> Self:

@@ -25,6 +25,7 @@ class CudaTarget:
     gpu: Gpu
     device_index: int = 0
     alignment = matmul_alignment = VECTOR_BYTES
+    plans_for_threads = False
 
     @classmethod
     def of_device(cls, device: torch.device) -> Self:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from meshfuse.graph.symbolic import hint, is_multiple
+from meshfuse.graph.symbolic import is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.kernel.split import split_rows
@@ -89,8 +89,8 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
     most, is_fixed = in_flight(lanes), has_fixed_rows(kernel)
     items = max(most // loads_per_vector(kernel, lanes), 1) if is_fixed else unroll_for(kernel, lanes)
-    if not is_fixed and hint(extent_of(kernel.reduced)) <= 16 * lanes and loads_per_vector(kernel, lanes) > 1:
-        items = 1  # by the traced length, since following each call's would take more variants
+    if not is_fixed and vectors <= 16 and loads_per_vector(kernel, lanes) > 1:
+        items = 1
     if is_fixed:
         while items > 1 and not plan.is_dynamic and rows * vectors < items * gpu.multiprocessors * LARGEST_TEAM:
             items //= 2
