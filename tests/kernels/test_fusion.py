@@ -128,3 +128,27 @@ def test_threads_share_a_compiled_function(target):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(100)))
+
+
+SIDES = (6, 35), (10, 21), (14, 15)
+REARRANGEMENTS = {
+    "transposes": lambda x: x.t(),
+    "transposes and sums": lambda x: x.t() + 1,
+    "flips": lambda x: x.flip(0),
+    "rolls": lambda x: x.roll((1, 2), (0, 1)).t(),
+    "pads and slices": lambda x: F.pad(x, (1, 0))[:, :-1].t(),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_no_kernel_grows_with_a_chain_of_reshapes(name):
+    def length_of_code(steps):
+        def chain(x):
+            for step in range(steps):
+                x = REARRANGEMENTS[name](x.reshape(SIDES[step % 3]))
+            return x
+
+        kernels = check("cpu", chain, torch.arange(210.0), exact=True).kernels
+        return max(len(kernel.source) for kernel in kernels)
+
+    assert length_of_code(13) < 2 * length_of_code(7)

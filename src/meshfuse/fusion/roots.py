@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
+from meshfuse.graph.layout import MAX_INDEX_GROWTH, index_growth
 from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
 
 # These bound the work of lowering one root, and so keep compile time linear in the size of the graph.
@@ -26,6 +27,7 @@ class _Inlined:
     costs: dict[int, int] = field(default_factory=dict)  # of each node, once for each index that it is computed at
     depth: int = 1
     has_gather: bool = False
+    index_growth: int = 1  # how many copies of the node's own index the address of a read may hold
 
     @property
     def size(self) -> int:
@@ -118,11 +120,14 @@ def _combine(node: Node, operands: list[_Inlined], number: int) -> _Inlined:
         costs,
         1 + max((summary.depth for summary in operands), default=0),
         isinstance(node.op, Gather) or any(summary.has_gather for summary in operands),
+        index_growth(node) * max((summary.index_growth for summary in operands), default=1),
     )
 
 
 def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
-    if summary.depth > MAX_DEPTH or summary.size > MAX_SIZE or (summary.has_gather and node in uses.leaves_device):
+    if summary.depth > MAX_DEPTH or summary.size > MAX_SIZE or summary.index_growth >= MAX_INDEX_GROWTH:
+        return True
+    if summary.has_gather and node in uses.leaves_device:
         return True
     is_shared, is_broadcast = uses.count[node] > 1, uses.spread[node] >= 2
     if is_shared and summary.size > MAX_SHARED_SIZE:

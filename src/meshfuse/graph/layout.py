@@ -18,6 +18,9 @@ from meshfuse.graph.symbolic import (
     unflatten,
 )
 
+#: A value is stored once the indices that compute it have grown this much: see `index_growth`.
+MAX_INDEX_GROWTH = 16
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -61,6 +64,16 @@ def index_in_input(view: Node, index: Sequence[Size]) -> tuple[Size, ...]:
         for dim, at in zip(theirs, unflatten(flat, (source[dim] for dim in theirs))):
             found[dim] = at
     return tuple(found)
+
+
+def index_growth(node: Node) -> int:
+    """How many copies of a node's index the index into its input may hold. Along a chain these multiply.
+
+    A reshape that merges dims finds its position along each of them by dividing the whole index again.
+    """
+    if not isinstance(node.op, Reshape):
+        return 1
+    return max((len(merged) for _, merged in reshape_groups(node.shape, node.inputs[0].shape)), default=1)
 
 
 def reshape_groups(left: Shape, right: Shape) -> list[tuple[list[int], list[int]]]:

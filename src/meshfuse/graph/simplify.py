@@ -5,8 +5,8 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.combiners import SUM
-from meshfuse.graph.ir import Full, Graph, Iota, Node, Pointwise, Reduce, Scatter, View, position
-from meshfuse.graph.layout import bind
+from meshfuse.graph.ir import Full, Graph, Iota, Node, Pointwise, Reduce, Reshape, Scatter, View, position
+from meshfuse.graph.layout import MAX_INDEX_GROWTH, bind, index_growth, layout_of
 from meshfuse.graph.symbolic import leaves_of, product
 
 
@@ -20,7 +20,18 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
             return _sum_of_one_hot(builder, inputs[0], dim)
         case Scatter() if len(inputs) == 2:
             return scatter_into_view(builder, node, *inputs)
+        case Reshape() if _is_tangled(inputs[0]):
+            # Fusion never stores a view, and a copy gives it something to store.
+            return Tensor(builder, inputs[0]).copy().reshape(node.shape).node
     return None
+
+
+def _is_tangled(node: Node) -> bool:
+    """Whether it ends a chain of views with a large index, which no strides describe."""
+    growth, view = 1, node
+    while view.is_view:
+        growth, view = growth * index_growth(view), view.inputs[0]
+    return growth >= MAX_INDEX_GROWTH and layout_of(node) is None
 
 
 def _sum_of_one_hot(builder: Builder, summed: Node, dim: int) -> Node | None:
