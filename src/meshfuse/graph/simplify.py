@@ -5,9 +5,12 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.combiners import SUM
-from meshfuse.graph.ir import Full, Graph, Iota, Node, Pointwise, Reduce, Reshape, Scatter, View, position
+from meshfuse.graph.ir import Cat, Full, Graph, Iota, Node, Pointwise, Reduce, Reshape, Scatter, View, position
 from meshfuse.graph.layout import MAX_INDEX_GROWTH, bind, index_growth, layout_of
 from meshfuse.graph.symbolic import leaves_of, product
+
+# A launch takes 4 KiB of arguments, and each piece of a cat may need a few pointers.
+_MOST_PIECES = 128
 
 
 def simplify(graph: Graph) -> Graph:
@@ -20,10 +23,19 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
             return _sum_of_one_hot(builder, inputs[0], dim)
         case Scatter() if len(inputs) == 2:
             return scatter_into_view(builder, node, *inputs)
+        case Cat(dim) if len(inputs) > _MOST_PIECES:
+            return _cat_in_groups(builder, [Tensor(builder, piece) for piece in inputs], dim).node
         case Reshape() if _is_tangled(inputs[0]):
             # Fusion never stores a view, and a copy gives it something to store.
             return Tensor(builder, inputs[0]).copy().reshape(node.shape).node
     return None
+
+
+def _cat_in_groups(builder: Builder, pieces: list[Tensor], dim: int) -> Tensor:
+    while len(pieces) > _MOST_PIECES:
+        starts = range(0, len(pieces), _MOST_PIECES)
+        pieces = [builder.cat(pieces[start : start + _MOST_PIECES], dim).stored() for start in starts]
+    return builder.cat(pieces, dim)
 
 
 def _is_tangled(node: Node) -> bool:

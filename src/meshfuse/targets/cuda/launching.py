@@ -13,14 +13,13 @@ from meshfuse.targets.cuda.driver import bind_context, checked, load_module
 from meshfuse.targets.cuda.source import Entry
 from meshfuse.targets.target import Plan
 
-_MOST_SHARED_BYTES = 99 * 1024  # what every GPU from sm_80 on can give a block
-
 
 class Module:
     """A cubin, loaded when it is first launched: the threads that compile stay away from the device."""
 
-    def __init__(self, cubin: bytes, entries: list[Entry], device_index: int) -> None:
+    def __init__(self, cubin: bytes, entries: list[Entry], device_index: int, most_shared_bytes: int) -> None:
         self.cubin, self.entries, self.device_index = cubin, entries, device_index
+        self.most_shared_bytes = most_shared_bytes
 
     @cached_property
     def functions(self) -> dict[str, driver.CUfunction]:
@@ -29,7 +28,7 @@ class Module:
             functions = {e.name: checked(driver.cuModuleGetFunction(module, e.name.encode())) for e in self.entries}
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             for function in functions.values():
-                checked(driver.cuFuncSetAttribute(function, limit, _MOST_SHARED_BYTES))
+                checked(driver.cuFuncSetAttribute(function, limit, self.most_shared_bytes))
         return functions
 
 

@@ -30,7 +30,9 @@ class CudaTarget:
     @classmethod
     def of_device(cls, device: torch.device) -> Self:
         properties = torch.cuda.get_device_properties(device)
-        return cls(Gpu(properties.major * 10 + properties.minor, properties.multi_processor_count), device.index)
+        architecture = properties.major * 10 + properties.minor
+        gpu = Gpu(architecture, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return cls(gpu, device.index)
 
     def lanes(self, kernel: Kernel) -> int:
         return widest_lanes(kernel)
@@ -48,7 +50,7 @@ class CudaTarget:
         return compile_cubin(source.prelude + source.text, self.gpu.architecture)
 
     def build(self, source: Source) -> Any:
-        return Module(self.compile(source), source.details, self.device_index)
+        return Module(self.compile(source), source.details, self.device_index, self.gpu.shared_bytes)
 
     def launcher(self, built: Any, source: Source, plan: Plan) -> Callable[[bytes], None]:
         launches = [self._launcher(built, entry, plan, entry.grid([plan])[0]) for entry in source.details]

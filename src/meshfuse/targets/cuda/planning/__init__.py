@@ -27,7 +27,7 @@ def plan_kernel(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool = True) ->
         plan_rows_and_columns(gpu, kernel, plan, planner)
     elif kernel.reduces_innermost and not (may_split and scattered_axes(kernel, plan)):
         plan_rows(gpu, kernel, plan, may_split, planner)
-    elif schedule := columns_in_registers(kernel):
+    elif schedule := columns_in_registers(gpu, kernel):
         plan.add(kernel, schedule)
     else:
         plan_columns(gpu, merge_passes(kernel), plan, may_split, planner)

@@ -33,7 +33,7 @@ from meshfuse.targets.target import Plan
 HELD_BYTES = 128  # of a column, per thread, in registers
 
 
-def columns_in_registers(kernel: Kernel) -> Columns | None:
+def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     """For short columns that are read more than once. Narrow vectors leave room for many of them in a thread."""
     length = extent_of(kernel.reduced)
     if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
@@ -45,6 +45,8 @@ def columns_in_registers(kernel: Kernel) -> Columns | None:
     if down > 32:
         return None
     across = max(min(WARP, LARGEST_TEAM // down), BLOCK // 2 // down)
+    if down > 1 and across * down * lanes * state_bytes(kernel.reductions) > gpu.shared_bytes:
+        return None
     return Columns(lanes, ceil_div(length, down), across, down, in_registers=True)
 
 

@@ -3,7 +3,7 @@
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
-from meshfuse.targets.cuda.schedules import VECTOR_BYTES, WARP
+from meshfuse.targets.cuda.schedules import LARGEST_TEAM, VECTOR_BYTES, WARP
 
 BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
@@ -52,6 +52,12 @@ def unroll_for(kernel: Kernel, lanes: int) -> int:
 
 def state_bytes(reductions: list[Reduction]) -> int:
     return sum(dtype.itemsize for reduction in reductions for dtype in reduction.dtypes)
+
+
+def merging_bytes(reductions: list[Reduction]) -> int:
+    """The most shared memory that rows take to merge their states: two for each warp, and one for the cluster."""
+    for_clusters = VECTOR_BYTES * sum(len(reduction.dtypes) for reduction in reductions)
+    return 2 * (LARGEST_TEAM // WARP) * state_bytes(reductions) + for_clusters
 
 
 def has_whole_vectors(kernel: Kernel) -> bool:

@@ -17,6 +17,7 @@ from meshfuse.targets.cuda.planning.measures import (
     has_whole_vectors,
     in_flight,
     loads_per_vector,
+    merging_bytes,
     power_of_two,
     team_for,
     unroll_for,
@@ -24,7 +25,6 @@ from meshfuse.targets.cuda.planning.measures import (
 )
 from meshfuse.targets.cuda.schedules import (
     BLOCK,
-    LARGEST_CLUSTER,
     LARGEST_TEAM,
     WARP,
     Gpu,
@@ -117,7 +117,7 @@ def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
     vector_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel)) * lanes
     cluster = power_of_two(ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
-    largest = LARGEST_CLUSTER if gpu.has_clusters else 1
+    largest = gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
         return None
     cluster = min(cluster, largest)
@@ -127,11 +127,14 @@ def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     block_bytes = vectors * vector_bytes // cluster
     is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 else ROW_BYTES_PER_BLOCK * 7 // 8)
     team = LARGEST_TEAM if is_tight else BLOCK
+    items = ceil_div(vectors, cluster * team)
+    if items * team * vector_bytes + merging_bytes(kernel.reductions) > gpu.shared_bytes:
+        return None
     return Rows(
         lanes,
         Home.SHARED,
         plan.tuned("team", team),
-        plan.tuned("items", ceil_div(vectors, cluster * team)),
+        plan.tuned("items", items),
         peels=peels,
         cluster=plan.tuned("cluster", cluster) if gpu.has_clusters else 1,
         unroll=max(in_flight(lanes) // power_of_two(loads_per_vector(kernel, lanes)), 1),
