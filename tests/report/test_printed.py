@@ -97,6 +97,23 @@ def test_a_lookup_and_an_update_move_only_the_rows_that_they_touch():
     assert in_place.nbytes == in_place.eager_nbytes == N // 2
 
 
+@pytest.mark.parametrize(
+    "update, eager",
+    [
+        (lambda x, row, at: x.index_copy_(0, at, row * 2), 4 * 512 + 8),
+        (lambda x, row, at: x[:1].mul_(2), 2 * 512),
+    ],
+    ids=["indexed", "sliced"],
+)
+def test_eager_reads_all_of_a_tensor_of_which_a_part_was_written(update, eager):
+    def function(x, row, at):
+        update(x, row, at)
+        return x.sum(0)
+
+    report = meshfuse.explain(function, torch.ones(64, 128), torch.ones(1, 128), torch.tensor([3]))
+    assert sum(kernel.eager_nbytes for kernel in report.kernels) == eager + (64 + 1) * 512
+
+
 def test_an_op_that_two_kernels_compute_counts_once_for_eager():
     def function(x, weight):
         y = x + 1

@@ -71,7 +71,8 @@ def eager_bytes(graph: Graph) -> Counter[Origin]:
             views_read[node.origin, _value_of(operand)][operand] = elements
 
     for (origin, value), views in views_read.items():
-        moved[origin] += min(sum(views.values()), hint(value.numel)) * value.dtype.itemsize
+        whole = max(hint(view.base.numel) for view in views)  # the value may have been written to a part of it
+        moved[origin] += min(sum(views.values()), whole) * value.dtype.itemsize
         stored.add(value)
     for value in stored:
         if isinstance(value.op, Iota) or (value.inputs and not isinstance(value.op, Result | HostScalar)):
@@ -85,8 +86,8 @@ def _copied_in_name_only(node: Node) -> Node | None:
     if not isinstance(node.op, Store | Write) or not node.inputs:
         return None
     value = node.inputs[isinstance(node.op, Write)].base
-    # Tracing splits `x.mul_(2)` into a product and a write.
-    is_in_place = isinstance(node.op, Write) and isinstance(value.op, Pointwise)
+    # Tracing splits `x.mul_(2)` into a product and a write, which has no index tensors.
+    is_in_place = isinstance(node.op, Write) and isinstance(value.op, Pointwise) and len(node.inputs) == 2
     return value if value.inputs and (value.origin == node.origin or is_in_place) else None
 
 
