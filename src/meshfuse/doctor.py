@@ -11,6 +11,7 @@ import torch.distributed as dist
 import meshfuse
 from meshfuse import cache
 from meshfuse.frontend.switch import is_disabled
+from meshfuse.targets import obstacle_to_kernels
 from meshfuse.targets.cpu.native import host_processor
 
 
@@ -39,10 +40,12 @@ def _try_a_kernel(device: str) -> str | None:
 
     if is_disabled():
         return "no kernel ran, because MESHFUSE_DISABLE is set"
+    if obstacle := obstacle_to_kernels(torch.device(device)):
+        return obstacle
     try:
         x = torch.arange(64.0, device=device).view(4, 16)
         if not meshfuse.explain(function, x).kernels:
-            return "no kernels are generated for this device; it runs through PyTorch"
+            return "no kernel was generated"
         if not torch.equal(meshfuse.jit(function)(x), function(x)):
             return "a generated kernel gave a WRONG result"
     except Exception as error:  # the other devices are still worth a look

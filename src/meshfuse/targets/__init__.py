@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from importlib.util import find_spec
 
 import torch
 
@@ -12,12 +13,34 @@ _OLDEST_GPU = (8, 0)
 
 @functools.cache
 def generates_for(device: torch.device) -> bool:
-    is_supported_gpu = (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= _OLDEST_GPU
-    )
-    if device.type not in ("cpu", "meta") and not is_supported_gpu:
-        warnings.warn(f"meshfuse generates no kernels for {device}, so its ops run through PyTorch", stacklevel=1)
-    return device.type == "cpu" or is_supported_gpu
+    obstacle = obstacle_to_kernels(device)
+    if obstacle and device.type != "meta":
+        _warn_once(obstacle)
+    return obstacle is None
+
+
+def obstacle_to_kernels(device: torch.device) -> str | None:
+    """Why a device's ops run through PyTorch, if they do."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return f"meshfuse generates no kernels for {device}, so its ops run through PyTorch"
+    if not has_cuda_bindings():
+        return (
+            "meshfuse needs the package cuda-bindings to generate CUDA kernels, so ops on a GPU run through PyTorch. "
+            f'Install it with pip or conda, as "cuda-bindings=={str(torch.version.cuda).split(".")[0]}.*"'
+        )
+    return None
+
+
+def has_cuda_bindings() -> bool:
+    """PyPI's CUDA builds of torch depend on them, and conda-forge's do not."""
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 @functools.cache

@@ -62,8 +62,11 @@ def torch_library() -> ctypes.CDLL:
 
 @functools.cache
 def link_symbol(name: str) -> bool:
-    """Let generated code call a function of torch's CPU library or its dependencies. False if there is none."""
-    function = getattr(torch_library(), name, None)
+    """Let generated code call the function that torch's CPU library calls by this name. False if there is none.
+
+    The process's own symbols come first, as they do for torch, so a preloaded OpenMP runtime is the one that is used.
+    """
+    function = getattr(ctypes.CDLL(None), name, None) or getattr(torch_library(), name, None)
     if function is not None:
         with _llvm_lock:
             llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
