@@ -10,6 +10,8 @@ _SYNCHRONIZING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output
 
 
 def capture_obstacle(graph: Graph) -> str | None:
+    if len({node.device for node in graph.nodes if node.type and node.device.type == "cuda"}) > 1:
+        return "it uses more than one GPU"  # a capture would record the work of only one
     users, known_sizes = graph.users(), set()
     for node in graph.nodes:
         symbols = {leaf for extent in (node.shape if node.type else ()) for leaf in leaves_of(extent)}
