@@ -14,6 +14,7 @@ from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
 from meshfuse.host.capture import capture_obstacle, mutated_inputs
+from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
 from meshfuse.host.overlap import start_collectives_early
 from meshfuse.host.shares import copy_expiring_shares
@@ -35,7 +36,7 @@ def compile_graph(graph: Graph, build: bool = True) -> Program:
     in_memory = fusion.graph
     bodies = {loop: _fuse(loop.body) for loop in map(loop_of, in_memory.nodes) if loop}
 
-    host_program = batch_launches(build_host_program(fusion, bodies))
+    host_program = batch_launches(wait_for_library_collectives(build_host_program(fusion, bodies)))
     host_program = copy_expiring_shares(sink_waits(host_program))
     host_program = host.verify(host.in_every_block(insert_frees, host_program))
 

@@ -197,3 +197,16 @@ def test_data_parallel_wrappers_compile_on_our_group(world, programs, wrap):
         gradient = parameter.grad.full_tensor() if wrap is fully_shard else parameter.grad
         torch.testing.assert_close(gradient.cpu(), expected.grad)
     assert programs
+
+
+@on_both_backends
+def test_a_coalesced_result_is_not_copied_to_other_strides_before_it_is_complete(world, programs):
+    def function(x):
+        return [y + 0 for y in functional.all_reduce_coalesced([(x * 2).t(), x + 1], "sum", dist.group.WORLD)]
+
+    tensors, run = [x % 100 for x in inputs(world, 200, 300, dtype=torch.int32)], compiled(function)
+    for _ in range(5):
+        doubled, raised = run(mine(world, tensors))
+        assert_same(doubled, reduced(tensors).t() * 2)
+        assert_same(raised, reduced(tensors) + world.size)
+    assert "restrided(wait_tensor" in programs[0].source

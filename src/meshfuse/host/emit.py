@@ -12,6 +12,7 @@ from meshfuse.graph.ir import Shape
 from meshfuse.graph.symbolic import Expr, hint, product
 from meshfuse.host import runtime
 from meshfuse.host.ir import (
+    WAIT_TENSOR,
     Allocate,
     BindSize,
     Call,
@@ -85,8 +86,9 @@ class _Emitter:
                 yield f"{name} = {self.function(target)}({', '.join(listed)})"
             case Take(name, source, path):
                 yield f"{name} = {source}" + "".join(f"[{step}]" for step in path)
-            case Restride(name, strides):
-                yield f"if {name}.stride() != {_tuple(strides)}: {name} = restrided({name}, {_tuple(strides)})"
+            case Restride(name, strides, waits):
+                source = f"{self.function(WAIT_TENSOR)}({name})" if waits else name
+                yield f"if {name}.stride() != {_tuple(strides)}: {name} = restrided({source}, {_tuple(strides)})"
             case Communicate():
                 yield self.communication(statement)
             case Wait(work):

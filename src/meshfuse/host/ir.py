@@ -49,6 +49,9 @@ class Op:
         return ".".join(self.path)
 
 
+WAIT_TENSOR = Op(("_c10d_functional", "wait_tensor", "default"))
+
+
 class Statement:
     @property
     def reads(self) -> list[str]:
@@ -114,6 +117,15 @@ class Call(Statement):
     def defines(self) -> list[str]:
         return [self.name]
 
+    @property
+    def is_wait(self) -> bool:
+        return self.target == WAIT_TENSOR
+
+    @property
+    def starts_a_collective(self) -> bool:
+        """Whether it is a functional collective that PyTorch runs. Its results are in flight until a `wait_tensor`."""
+        return isinstance(self.target, Op) and "c10d_functional" in self.target.path[0] and not self.is_wait
+
 
 @dataclass(frozen=True)
 class Take(Statement):
@@ -138,6 +150,7 @@ class Restride(Statement):
 
     name: str
     strides: Shape
+    waits: bool = False  # the result is in flight, so a copy must wait for it first
 
     @property
     def reads(self) -> list[str]:
@@ -242,13 +255,44 @@ def in_every_block(transform: Callable[[HostProgram], HostProgram], program: Hos
     return transform(replace(program, statements=tuple(statements)))
 
 
+class InFlight:
+    """Follows a block's statements, and knows which values a collective is still to fill."""
+
+    def __init__(self) -> None:
+        self._ours: set[str] = set()
+        self._pytorchs: set[str] = set()
+
+    def follow(self, statement: Statement) -> None:
+        match statement:
+            case Communicate(work=str(), results=results):
+                self._ours.update(results)
+            case Wait(results=results):
+                self._ours.difference_update(results)
+            case Call(is_wait=True):
+                self._pytorchs.difference_update(statement.reads)
+            case Call(name, starts_a_collective=True):
+                self._pytorchs.add(name)
+            case Take(name, source) if source in self._pytorchs:
+                self._pytorchs.add(name)
+
+    def read_by(self, statement: Statement) -> list[str]:
+        """Those whose elements it would read too early. PyTorch's may be handed on, as the traced program does."""
+        if isinstance(statement, Wait | BindSize):
+            return []
+        hands_on = isinstance(statement, Call | Take | Return) or (isinstance(statement, Restride) and statement.waits)
+        return sorted((self._ours if hands_on else self._ours | self._pytorchs).intersection(statement.reads))
+
+
 def verify(program: HostProgram) -> HostProgram:
-    live = {*program.arguments, *program.constants}
+    live, in_flight = {*program.arguments, *program.constants}, InFlight()
     for statement in program.statements:
         if missing := set(statement.reads) - live:
             raise AssertionError(f"{statement} uses {sorted(missing)}, which are freed or not yet defined")
+        if early := in_flight.read_by(statement):
+            raise AssertionError(f"{statement} uses {early}, which a collective is still to fill")
         if isinstance(statement, Loop):
             verify(statement.body)
+        in_flight.follow(statement)
         live.update(statement.defines)
         live.difference_update(statement.names if isinstance(statement, Free) else ())
     return program
