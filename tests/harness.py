@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
 from meshfuse import targets
-from meshfuse.frontend.jit import dispatcher
+from meshfuse.frontend import aot, warm_start
+from meshfuse.frontend.jit import graphs
 from meshfuse.targets.cpu import schedules as cpu_schedules
 from meshfuse.targets.cpu.native import Processor, host_processor
 from meshfuse.targets.cpu.target import CpuTarget
@@ -46,11 +47,32 @@ def copy_to(device, tensor):
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(tensor.requires_grad)
 
 
+@contextlib.contextmanager
+def compilations():
+    """A list of what is compiled within this, on one device or a mesh. Nothing comes from the graph cache."""
+    made = []
+
+    def keeping(function):
+        def call(*args):
+            made.append(function(*args))
+            return made[-1]
+
+        return call
+
+    with (
+        mock.patch.object(warm_start, "graph_key", lambda *_: None),
+        mock.patch.object(aot.Compiler, "compile", keeping(aot.Compiler.compile)),
+        mock.patch.object(graphs, "compile_on_mesh", keeping(graphs.compile_on_mesh)),
+    ):
+        yield made
+
+
 def report_and_result(run, *arguments):
-    """`run` makes the first call of a jitted function. Reporting on that trace spares `explain` a second one."""
-    with mock.patch.object(dispatcher, "write_entry", wraps=dispatcher.write_entry) as write_entry:
+    """`run` makes the first call of a jitted function, which must be one graph. That spares `explain` a second trace."""
+    with compilations() as made:
         result = run(*arguments)
-    return write_entry.call_args.args[0].report(), result
+    (compilation,) = made
+    return graphs.report_of(compilation), result
 
 
 def _run(function, args, device):

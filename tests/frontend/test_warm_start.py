@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import meshfuse
 from meshfuse import cache
-from meshfuse.frontend import warm_start
+from meshfuse.frontend import graph_key
 
 
 def function(x, weight):
@@ -72,7 +72,7 @@ def test_a_guard_with_alternatives_does_not_excuse_the_others(programs):
 def test_the_key_covers_our_source_and_the_mode(programs, monkeypatch):
     check(training=False)
     check(training=False, mode="reduce-overhead")
-    monkeypatch.setattr(warm_start, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(graph_key, "_source_digest", lambda: "edited")
     check(training=False)
     assert len(programs) == 3
 

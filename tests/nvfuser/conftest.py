@@ -1,8 +1,8 @@
 import pytest
 import torch
+from harness import compilations
 from torch.utils._pytree import tree_leaves
 
-from meshfuse.frontend.jit import dispatcher
 from meshfuse.nvfuser import DataType, FusionCache, FusionDefinition
 from meshfuse.nvfuser.pytorch_utils import python_scalar_to_nvfuser_dtype
 
@@ -52,16 +52,10 @@ def define():
 
 
 @pytest.fixture
-def traces(monkeypatch):
-    """Grows by one each time that `jit` traces."""
-    made, trace = [], dispatcher.trace
-
-    def tracing(*args):
-        made.append(trace(*args))
-        return made[-1]
-
-    monkeypatch.setattr(dispatcher, "trace", tracing)
-    return made
+def traces():
+    """Grows by one each time that `jit` compiles a graph."""
+    with compilations() as made:
+        yield made
 
 
 @pytest.fixture
@@ -83,7 +77,7 @@ def check(traces):
                 assert all(axis.size in (None, size) for axis, size in zip(declared.axes, result.shape)), label
         assert next(results, None) is None
         if through_pytorch is not None:
-            fallbacks = traces[-1].compilation.forward.report().fallbacks
+            fallbacks = traces[-1].forward.report().fallbacks
             assert {name.split(".")[1] for name in fallbacks} <= set(through_pytorch)
 
     return check

@@ -1,11 +1,10 @@
 """AOTAutograd, which turns a module into ATen graphs: one for inference, or a forward and a backward."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from meshfuse import progress
@@ -13,6 +12,7 @@ from meshfuse.frontend.compiled_graph import CompiledBackward, CompiledGraph, Ru
 from meshfuse.frontend.convention import Convention, is_tangent
 from meshfuse.frontend.cuda_graphs.plan import plan_replay
 from meshfuse.frontend.decompositions import decomposition_table
+from meshfuse.frontend.dynamo import untraced
 from meshfuse.frontend.effects import remove_effect_tokens
 from meshfuse.frontend.partition import partition
 from meshfuse.frontend.patches import aot_autograd_patches
@@ -21,11 +21,14 @@ from meshfuse.frontend.torch_internals import (
     aot_config,
     aot_module_simplified,
     tracing,
+    with_held_tensors,
 )
 
 _CONFIG = {
     # Eager's backward runs outside autocast. Tracing it inside would lower ops that the user kept in float32.
     "backward_pass_autocast": "off",
+    # We keep our own cache, and one that is turned on for Inductor must not take our programs.
+    "enable_autograd_cache": False,
     # The backward's kernels then build while the forward runs, and both are there when the cache entry is written.
     "force_non_lazy_backward_lowering": True,
 }
@@ -44,7 +47,7 @@ class Compilation:
     forward: CompiledGraph
     backward: CompiledBackward | None
     convention: Convention
-    run: Runner  # through AOTAutograd's wrappers, which cover every case
+    general: Runner | None  # through AOTAutograd's wrappers, which cover every case; None if it was loaded from disk
 
 
 @dataclass(frozen=True)
@@ -75,13 +78,15 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
     return AtenGraphs(graphs[0], graphs[1] if len(graphs) > 1 else None, conventions[0])
 
 
-def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Any:
-    # The context is where AOTAutograd publishes what it learnt. Only Dynamo and jit bring their own.
+def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Runner:
+    """`inputs` starts with the tensors that the module holds, and so does the list that the result takes."""
+    held = len(with_held_tensors(module, ()))
+    # The context is where AOTAutograd publishes what it learnt. Only Dynamo brings its own.
     context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
     with progress.step("tracing"), context, aot_config.patch(_CONFIG), aot_autograd_patches():
-        return aot_module_simplified(
+        general = aot_module_simplified(
             module,  # type: ignore[arg-type]
-            inputs,
+            inputs[held:],
             inference_compiler=inference,
             fw_compiler=forward,
             bw_compiler=backward,
@@ -89,29 +94,24 @@ def _run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, 
             decompositions=decomposition_table(),
             keep_inference_input_mutations=True,
         )
+    return lambda args: general(*args[held:])
 
 
 class Compiler:
     """Compiles the graphs that AOTAutograd makes of one module, and keeps them."""
 
-    def __init__(self, settings: Settings, static_inputs: Sequence[int] = ()) -> None:
-        """`static_inputs` are expected to keep their addresses, as are those that Dynamo has marked."""
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._static_inputs = static_inputs
         self.forward: CompiledGraph | None = None
         self.backward: CompiledBackward | None = None
         self.convention: Convention | None = None
 
-    def compile(
-        self, module: nn.Module, inputs: Sequence[Any], wrap: Callable[[Any], Any] | None = None
-    ) -> Compilation:
-        """`wrap` adapts each of our three callbacks before AOTAutograd gets it."""
-        callbacks = [self._inference, self._forward, self._backward]
-        general = _run_aot_autograd(module, inputs, *(map(wrap, callbacks) if wrap else callbacks))
+    def compile(self, module: nn.Module, inputs: Sequence[Any]) -> Compilation:
+        general = _run_aot_autograd(module, inputs, self._inference, self._forward, self._backward)
         assert self.forward is not None and self.convention is not None
         if self.settings.build:
             self.forward.wait()
-        return Compilation(self.forward, self.backward, self.convention, lambda args: general(*args))
+        return Compilation(self.forward, self.backward, self.convention, general)
 
     def _inference(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
         return self._compile_forward(module, "inference")
@@ -125,12 +125,10 @@ class Compiler:
         if metadata.bw_donated_idxs:
             # We never overwrite a saved tensor, and while any is on offer AOTAutograd refuses retain_graph=True.
             metadata.bw_donated_idxs.clear()
-        self.backward = None  # a cache entry may have been loaded half-way
         self.convention = Convention.read(metadata, module)
         replay = None
         if self.settings.cuda_graphs:
-            static = [*self._static_inputs, *metadata.static_input_indices]
-            replay = plan_replay(module, static, results=metadata.num_forward_returns)
+            replay = plan_replay(module, metadata.static_input_indices, results=metadata.num_forward_returns)
         self.forward = CompiledGraph(module, role, replay, self.settings.build)
         return _boxed(self.forward.run)
 
@@ -147,7 +145,7 @@ class Compiler:
 
 def backward_entry(backward: CompiledBackward) -> Runner:
     """`loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code."""
-    return _boxed(torch.compiler.disable(backward.run))
+    return _boxed(untraced(backward.run))
 
 
 def _boxed(run: Runner) -> Runner:

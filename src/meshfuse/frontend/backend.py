@@ -1,4 +1,4 @@
-"""The `torch.compile` backend."""
+"""The `torch.compile` backend, which `jit` also uses for graphs on one device."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,15 +9,19 @@ from torch import fx, nn
 
 from meshfuse.frontend import aot, direct, warm_start
 from meshfuse.frontend.compiled_graph import Runner
+from meshfuse.frontend.guards import recompile_unless, tighten_guards
 from meshfuse.frontend.modes import wants_cuda_graphs
+from meshfuse.frontend.overlap import check_of_overlap
 from meshfuse.frontend.repairs import repair
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import (
     FakeTensor,
     TracingContext,
     flatten_graph_inputs,
+    has_no_data,
     pytree,
-    recompile_unless,
+    uses_compiled_autograd,
+    with_held_tensors,
 )
 
 _CUDA_GRAPHS_OPTION = "triton.cudagraphs"
@@ -35,38 +39,50 @@ def backend(
     if is_disabled():
         recompile_unless(is_disabled)
         return module.forward
+    return compile_captured(module, example_inputs, settings)
 
-    if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
-        run = _compile_nested(module, example_inputs, settings)
-    else:
-        run = _compile(module, example_inputs, settings)
+
+def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
+    """A function that stands for `module`, and calls the module itself when the compiled program does not apply."""
+    tighten_guards(module)
+    if any(map(has_no_data, inputs)):
+        return module.forward
+    if any(isinstance(value, (list, tuple, dict)) for value in inputs):
+        run = _compile_nested(module, inputs, settings)
+        return lambda *args: module.forward(*args) if is_disabled() else run([*args])
+
+    repair(module)
+    all_inputs = with_held_tensors(module, inputs)
+    holds_tensors = len(all_inputs) > len(inputs)
+    compilation, run = _compile(module, all_inputs, settings)
+    overlaps_as_traced = check_of_overlap(compilation.convention, all_inputs)
 
     def call(*args: Any) -> Any:
-        if is_disabled():
+        arguments = with_held_tensors(module, args) if holds_tensors else [*args]
+        if is_disabled() or (overlaps_as_traced and not overlaps_as_traced(arguments)):
             return module.forward(*args)
-        return run([*args])
+        return run(arguments)
 
     return call
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
-    repair(module)
-    compilation = warm_start.load_or_compile(module, inputs, settings)
-    if not _has_plain_interface(module):
-        return compilation.run
-    # Training stays with AOTAutograd's own autograd.Function, which compiled autograd and DDP look inside.
-    return (
-        direct.accepting_absent_gradients(compilation)
-        if compilation.backward
-        else direct.fastest_runner(compilation, inputs)
-    )
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> tuple[aot.Compilation, Runner]:
+    is_plain = _has_plain_interface(module)
+    # Compiled autograd looks inside AOTAutograd's own autograd.Function.
+    if is_plain and not uses_compiled_autograd():
+        compilation = warm_start.load_or_compile(module, inputs, settings)
+        return compilation, direct.fastest_runner(compilation, inputs)
+    compilation = aot.Compiler(settings).compile(module, inputs)
+    assert compilation.general is not None
+    return compilation, compilation.general
 
 
 def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
     """Compiled autograd passes its tensors in a list."""
 
     def compile_flat(flattened: nn.Module, flat_inputs: Sequence[Any]) -> Runner:
-        run = aot.Compiler(settings).compile(flattened, flat_inputs).run
+        run = aot.Compiler(settings).compile(flattened, flat_inputs).general
+        assert run is not None
         return lambda flat_args: run([flat_args])
 
     compiled = flatten_graph_inputs(module, inputs, compile_flat)
@@ -81,10 +97,12 @@ def _read_options(options: dict[str, Any]) -> bool:
 
 
 def _has_plain_interface(module: fx.GraphModule) -> bool:
-    """Whether AOTAutograd passed arguments and results through as they are, with nothing added or unwrapped."""
+    """Whether AOTAutograd passes arguments and results through as they are, with nothing added or unwrapped."""
     context = TracingContext.try_get()
-    if context is None or context.fakify_first_call or [*module.parameters(), *module.buffers()]:
+    if context is None or context.fakify_first_call:
         return False
     interface = [*module.graph.find_nodes(op="placeholder"), *module.graph.output_node().all_input_nodes]
     values = pytree.tree_leaves([node.meta.get("example_value") for node in interface])
-    return all(type(value) in (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool) for value in values)
+    return all(type(value) in (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool) for value in values) and all(
+        type(held) in (torch.Tensor, nn.Parameter) for held in with_held_tensors(module, ())
+    )

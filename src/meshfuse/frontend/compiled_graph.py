@@ -1,6 +1,6 @@
 """One ATen graph, taken through the compiler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from meshfuse.errors import InternalError, MeshfuseError
-from meshfuse.frontend.absent_gradients import tangents_that_may_be_absent
 from meshfuse.frontend.aten import to_graph
 from meshfuse.frontend.bugs import BugReporter
 from meshfuse.frontend.convention import is_tangent
@@ -16,11 +15,11 @@ from meshfuse.frontend.cuda_graphs.plan import ReplayPlan
 from meshfuse.frontend.cuda_graphs.replay import Replayer, warn_not_captured
 from meshfuse.frontend.dump import open_dump
 from meshfuse.frontend.layouts import Contiguous, layout_of
+from meshfuse.frontend.tangents import with_values_in_memory
 from meshfuse.frontend.torch_internals import autocast_disabled, is_any_autocast_enabled
+from meshfuse.graph.gradients import without_tangents
 from meshfuse.graph.ir import Graph
-from meshfuse.host.zeros import can_omit, omitting
 from meshfuse.pipeline import compile_graph
-from meshfuse.program import Program
 from meshfuse.report import Report
 
 # Takes the arguments as one list, and empties it.
@@ -56,20 +55,21 @@ class CompiledGraph:
         elif self._replay:
             self.run = Replayer(self._program.run, self._replay, self._program.mutated_inputs)
 
-    def can_omit(self, position: int) -> bool:
-        return can_omit(self._program.host, position)
+    @property
+    def graph(self) -> Graph:
+        """What was compiled. It is not saved with the program."""
+        return self._program.history["graph"]  # type: ignore[return-value]
 
-    def omitting(self, positions: tuple[int, ...]) -> "CompiledGraph":
-        """A variant that takes None for these arguments, and computes as if they were zeros."""
-        program, replay = self._program, self._replay
+    def variant(self, graph: Graph, absent: Collection[int]) -> "CompiledGraph":
+        """Compiles another form of the graph, which takes None for the `absent` arguments."""
         with self._bugs.watching():
-            program = Program(
-                omitting(program.host, positions), program.capture_obstacle, program.mutated_inputs, False
-            )
+            program = compile_graph(graph)
+        replay = self._replay
         if replay:
-            replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in positions))
+            replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))
         variant = CompiledGraph.__new__(CompiledGraph)
         variant.__setstate__((program, self._bugs, replay))
+        variant.wait()
         return variant
 
     @property
@@ -120,15 +120,15 @@ class CompiledBackward:
         gradients = module.graph.output_node().args[0]
         self.inputs_without_gradient = [position for position, node in enumerate(gradients) if node is None]  # type: ignore[arg-type]
 
-        self.optional_tangents = tangents_that_may_be_absent(module)
-        large = [tangent.position for tangent in self.optional_tangents if tangent.is_large and not self.has_failed]
-        self._omissible = {position for position in large if self.graph().can_omit(position)}
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._tangents = [position for position, node in enumerate(placeholders) if is_tangent(node)]
+        self._primitives = None if self.has_failed else self.graph().graph
         self._variants: dict[tuple[int, ...], CompiledGraph] = {}  # by the tangents that are absent
 
         # Tangents come in any layout. Saved tensors keep theirs, unless a hook such as `save_on_cpu` packed them.
         self._layouts = []
         self.knows_tangent_layouts = True
-        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        for position, node in enumerate(placeholders):
             traced = node.meta.get("val")
             if not isinstance(traced, torch.Tensor) or traced.layout != torch.strided:
                 continue
@@ -157,8 +157,14 @@ class CompiledBackward:
         if not self._is_built:
             graph.wait()
             self._is_built = True
-        if self.optional_tangents:
-            graph = self._for_tangents_in(args)
+        absent: tuple[int, ...] = ()
+        for position in self._tangents:
+            if args[position] is None:
+                absent += (position,)
+            else:
+                args[position] = with_values_in_memory(args[position])
+        if absent:
+            graph = self._variants.get(absent) or self._compile_variant(absent)
         for position, layout in self._layouts:
             if args[position] is not None:
                 args[position] = layout.impose(args[position])
@@ -167,17 +173,8 @@ class CompiledBackward:
                 return graph.run(args)
         return graph.run(args)
 
-    def _for_tangents_in(self, args: list[Any]) -> CompiledGraph:
-        """Fills in the absent tangents that the graph it returns cannot do without."""
-        graph, omitted = self.graph(), []
-        for tangent in self.optional_tangents:
-            if args[tangent.position] is not None:
-                continue
-            if tangent.position in self._omissible:
-                omitted.append(tangent.position)
-            else:
-                args[tangent.position] = tangent.zeros()
-        key = tuple(omitted)
-        if key and key not in self._variants:
-            self._variants[key] = graph.omitting(key)
-        return self._variants.get(key, graph)
+    def _compile_variant(self, absent: tuple[int, ...]) -> CompiledGraph:
+        assert self._primitives is not None
+        graph = without_tangents(self._primitives, self._tangents, absent)
+        self._variants[absent] = self.graph().variant(graph, absent)
+        return self._variants[absent]

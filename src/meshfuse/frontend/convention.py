@@ -17,6 +17,7 @@ class Convention:
     Its backward takes those sizes, those tensors, then a tangent for each differentiable result.
     """
 
+    inputs: int  # fewer than the caller has, if AOTAutograd merged some that share memory
     results: int
     saved_sizes: int
     differentiable: tuple[int, ...]  # positions among the results
@@ -39,6 +40,7 @@ class Convention:
             or bool(metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw)
         )
         return Convention(
+            inputs=len(inputs),
             results=len(results),
             saved_sizes=metadata.num_symints_saved_for_bw or 0,
             differentiable=tuple(position for position, result in enumerate(results) if result.requires_grad),

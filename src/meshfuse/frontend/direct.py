@@ -10,27 +10,32 @@ from meshfuse.frontend.compiled_graph import CompiledBackward, Runner
 from meshfuse.frontend.convention import Convention
 from meshfuse.frontend.torch_internals import (
     autocast_disabled,
+    autograd_step,
     is_any_autocast_enabled,
     native_apply,
+    next_autograd_step,
     set_grad_enabled,
-    skip_unused_gradients,
-    storage_id,
-    uses_compiled_autograd,
     view_base,
 )
+
+
+def can_run(compilation: Compilation, inputs: Sequence[Any]) -> bool:
+    """Whether the graphs can be called without AOTAutograd's wrappers."""
+    convention, backward = compilation.convention, compilation.backward
+    if convention.needs_wrappers or convention.has_effects or convention.inputs != len(inputs):
+        return False
+    return backward is None or backward.knows_tangent_layouts
 
 
 def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
     """For calls with the present grad mode and autocast state, and plain tensors like `inputs`.
 
-    The caller's guards see to that, so each layer is chosen here, once, and most calls need none.
+    Dynamo's guards see to that, so each layer is chosen here, once, and most calls need none.
     """
     convention, backward = compilation.convention, compilation.backward
-    if convention.needs_wrappers or convention.has_effects or (backward and not backward.knows_tangent_layouts):
-        return compilation.run
-    storages = [storage_id(value) for value in inputs if isinstance(value, torch.Tensor)]
-    if convention.mutated_inputs and len(set(storages)) < len(storages):
-        return compilation.run  # it may have merged the arguments that share memory
+    if not can_run(compilation, inputs):
+        assert compilation.general is not None
+        return _accepting_absent_gradients(compilation.general) if backward else compilation.general
 
     run = compilation.forward.run
     requires_grad = [isinstance(value, torch.Tensor) and value.requires_grad for value in inputs]
@@ -45,15 +50,22 @@ def fastest_runner(compilation: Compilation, inputs: Sequence[Any]) -> Runner:
     return run
 
 
-def accepting_absent_gradients(compilation: Compilation) -> Runner:
-    """AOTAutograd's own runner, with autograd told not to fill in zeros that the backward can do without."""
-    convention, backward, run = compilation.convention, compilation.backward, compilation.run
-    if not (backward and backward.optional_tangents) or convention.needs_wrappers or uses_compiled_autograd():
-        return run
+def _accepting_absent_gradients(general: Runner) -> Runner:
+    """AOTAutograd's runner, with autograd told not to fill in zeros for a result that gets no gradient."""
 
     def call(args: list[Any]) -> list[Any]:
-        results = run(args)
-        results[convention.differentiable[0]].grad_fn.set_materialize_grads(False)
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        first_step = next_autograd_step()
+        results = general(args)
+        # A result that is a view, and an argument that is written, are a few steps past the function.
+        steps = [x.grad_fn for x in (*results, *tensors) if isinstance(x, torch.Tensor)]
+        for step in steps:
+            if step is None or autograd_step(step) < first_step:
+                continue
+            if isinstance(step, torch.autograd.function.BackwardCFunction):
+                step.set_materialize_grads(False)
+                break
+            steps.extend(earlier for earlier, _ in step.next_functions)
         return results
 
     return call
@@ -102,14 +114,13 @@ def _with_autograd(
             sizes_start = len(outputs) - convention.saved_sizes
             context.sizes = outputs[sizes_start:]
             context.save_for_backward(*map(_not_a_view, outputs[count:sizes_start]))
-            context.set_materialize_grads(not backward.optional_tangents)
+            context.set_materialize_grads(False)
             results = outputs[:count]
             for position in differentiable:
                 results[position] = _not_a_view(results[position])
             if constant:
                 tensors = [results[position] for position in constant if isinstance(results[position], torch.Tensor)]
                 context.mark_non_differentiable(*tensors)
-                skip_unused_gradients(context)
             return tuple(results)
 
         @staticmethod

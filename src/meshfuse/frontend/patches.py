@@ -10,16 +10,40 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.distributed.tensor import DTensor
 
 from meshfuse.frontend import in_place
+from meshfuse.frontend.floats import settle_floats
 
 
 @contextlib.contextmanager
 def aot_autograd_patches() -> Iterator[None]:
-    with _dense_tangents(), _faithful_functionalization():
+    with _dense_tangents(), _faithful_functionalization(), _floats_stay_numbers():
         yield
+
+
+def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would trace DTensor's own op-by-op sharding. `jit` traces the single-device program, and shards that."""
+    original = VariableBuilder.wrap_tensor
+
+    def wrap_tensor(builder: VariableBuilder, value: torch.Tensor) -> Any:
+        if not isinstance(value, DTensor):
+            return original(builder, value)
+        install_guard(AttrSource(builder.source, "_spec").make_guard(GuardBuilder.DTENSOR_SPEC_MATCH))
+        return original(builder, stand_in(value, builder.source.name))
+
+    return _patched(VariableBuilder, "wrap_tensor", wrap_tensor)
+
+
+def _floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd turns a changing float into a tensor, which promotes differently, and drops `alpha=` as it does."""
+    return _patched(graph_compile, "tensorify_python_scalars", lambda module, *_: settle_floats(module))
 
 
 def _dense_tangents() -> contextlib.AbstractContextManager[Any]:

@@ -3,7 +3,9 @@
 from torch import fx
 
 from meshfuse.frontend.attention import densify_masks
+from meshfuse.frontend.scalar_indices import look_up_scalar_indices
 
 
 def repair(module: fx.GraphModule) -> None:
     densify_masks(module)
+    look_up_scalar_indices(module)

@@ -1,38 +1,27 @@
-"""Every private name that we take from torch, so that a new release of it breaks one file."""
+"""The private names that we take from torch, so that a new release of it breaks few files.
+
+Those that only drive Dynamo are in dynamo.py and guards.py, and those that we replace are in patches.py.
+"""
 
 import contextlib
-import logging
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.utils.checkpoint
-from torch._C._dynamo.guards import TensorGuards
+from torch import fx, nn
 from torch._decomp import core_aten_decompositions, get_decompositions
-from torch._dynamo import eval_frame
-from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.source import GlobalStateSource, LocalSource
+from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd import autograd_cache
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
-from torch._functorch._aot_autograd.schemas import (
-    MutationType,
-    OutputType,
-    SerializableAOTDispatchCompiler,
-    ViewAndMutationMeta,
-)
+from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.effects import with_effects
-from torch._inductor import codecache
-from torch._inductor.output_code import OutputCode
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes, suggest_memory_format
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+from torch._library.fake_class_registry import FakeScriptObject
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -40,42 +29,34 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_store
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.functions import CleanDiv, FloorDiv, Max, Min, Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
-    "ELEMENTWISE_TYPE_PROMOTION_KIND",
     "SYMPY_INTERP",
-    "BypassAOTAutogradCache",
-    "CleanDiv",
-    "DataDependentOutputException",
+    "AsyncCollectiveTensor",
     "FakeTensor",
     "FakeTensorMode",
     "FloorDiv",
-    "GuardOnDataDependentSymNode",
     "HigherOrderOperator",
     "Max",
     "Min",
     "Mod",
     "MutationType",
     "OpOverload",
-    "OutputCode",
+    "OpOverloadPacket",
     "OutputType",
     "PythonMod",
     "PythonPrinter",
-    "SerializableAOTDispatchCompiler",
     "ShapeEnv",
-    "TensorGuards",
     "TracingContext",
     "ViewAndMutationMeta",
     "aot_config",
     "aot_module_simplified",
-    "compile_lock",
     "core_aten_decompositions",
-    "elementwise_dtypes",
     "flatten_graph_inputs",
     "get_decompositions",
     "min_cut_rematerialization_partition",
@@ -90,7 +71,8 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
 function_modes_disabled = torch._C.DisableTorchFunction
 outside_tracing = _disable_current_modes
-count_function_modes = torch._C._len_torch_function_stack
+has_storage = torch._C._has_storage
+is_zero_tensor = torch.Tensor._is_zerotensor
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -115,9 +97,12 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def with_history(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, which requires grad, with the same strides but no longer a leaf."""
-    return torch._C._functions.DelayedError("this tensor only stands in for an argument", 1)(tensor)
+def has_no_data(value: Any) -> bool:
+    """Whether an argument of the graph that is being compiled is a tensor that only pretends to have elements."""
+    if isinstance(value, FakeTensor):  # DistributedDataParallel's splitter passes the trace's own
+        context = TracingContext.try_get()
+        return context is not None and not context.fakify_first_call and value.fake_mode is not context.fake_mode
+    return isinstance(value, torch.Tensor) and is_zero_tensor(value)
 
 
 def count_users(storage: torch.UntypedStorage) -> int:
@@ -162,6 +147,25 @@ def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # its __init__ does nothing, slowly
 
 
+def plain_stand_in(x: DTensor, fixed_dims: Sequence[int]) -> torch.Tensor:
+    """A fake tensor of the whole shape. Dynamo traces it as a plain one, and makes its guard accept a DTensor."""
+    with plainly(), FakeTensorMode(), torch.inference_mode(False):
+        fake: Any = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        fake.requires_grad_(x.requires_grad)
+        if not x.is_leaf:
+            with torch.enable_grad():
+                fake = torch._C._functions.DelayedError("this tensor only stands in for a DTensor", 1)(fake)
+    fake.pytype, fake.dispatch_keys = type(x), torch._C._dispatch_keys(x)
+    fake._dynamo_static_indices = set(fixed_dims)
+    fake._is_param = isinstance(x, nn.Parameter)
+    return fake
+
+
+def real_object(value: Any) -> Any:
+    """From torch 2.12, a trace shows a DeviceMesh in a wrapper."""
+    return value.real_obj if isinstance(value, FakeScriptObject) else value
+
+
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._get_root_mesh()
 
@@ -180,34 +184,12 @@ def uses_compiled_autograd() -> bool:
     return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
 
 
-def skip_unused_gradients(context: Any) -> None:
-    """Leave the gradients of non-differentiable outputs as None, where autograd would fill them with zeros."""
-    context._materialize_non_diff_grads = False
+next_autograd_step = torch.autograd._get_sequence_nr
 
 
-@contextlib.contextmanager
-def intercept_custom_functions(apply: Callable[..., Any]) -> Iterator[None]:
-    """Send each `SomeFunction.apply(*args)` to `apply(SomeFunction, *args)`, in every thread."""
-    # Until torch 2.14 `Function.apply` is Python that calls its parent's, so aliases taken earlier are caught too.
-    is_native = vars(torch.autograd.Function)["apply"] is _native_apply
-    owner = torch.autograd.Function if is_native else torch.autograd.function._SingleLevelFunction
-    with mock.patch.object(owner, "apply", classmethod(lambda *args, **kwargs: apply(*args, **kwargs))):
-        yield
-
-
-@contextlib.contextmanager
-def intercept_checkpoints(intercept: Callable[[Callable[[], Iterator[None]]], Iterator[None]]) -> Iterator[None]:
-    """Replace the generator that `checkpoint` runs around its function by `intercept(original)`, in every thread."""
-    name = "_checkpoint_without_reentrant_generator"
-    if hasattr(torch.utils.checkpoint, name + "_impl"):  # from torch 2.14
-        name += "_impl"
-    original = getattr(torch.utils.checkpoint, name)
-
-    def replacement(*args: Any, **kwargs: Any) -> Iterator[None]:
-        return intercept(lambda: original(*args, **kwargs))
-
-    with mock.patch.object(torch.utils.checkpoint, name, replacement):
-        yield
+def autograd_step(node: Any) -> int:
+    """Its place in the order in which this thread made its autograd nodes."""
+    return node._sequence_nr()
 
 
 # Tracing
@@ -221,8 +203,8 @@ def is_traced(value: Any) -> bool:
 
 
 def was_written(traced: torch.Tensor) -> bool:
-    """Whether the traced function has changed it in place, itself or through a view."""
-    return isinstance(traced, FunctionalTensor) and torch._functionalize_has_data_mutation(traced.elem)  # type: ignore[attr-defined]
+    """Whether the function that Dynamo traced has changed it in place, itself or through a view."""
+    return not traced.is_inference() and traced._version > 0
 
 
 def count_writes(traced: torch.Tensor) -> int:
@@ -249,16 +231,35 @@ def new_size_symbol(shape_env: ShapeEnv, value: int) -> torch.SymInt:
     return shape_env.create_symintnode(symbol, hint=value, source=source)  # type: ignore[return-value]
 
 
-def guards_expression(
-    shape_env: ShapeEnv, placeholders: Sequence[Any], guards: Any = None, ignore_static: bool = True
-) -> str | None:
-    """All that tracing assumed, as Python in which placeholder 0 is `L['t0']`.
+def guards_on(symbols: Sequence[Any]) -> str:
+    """All that tracing has assumed of these symbolic numbers, as Python in which the first is `L['t0']`.
 
     torch's `produce_guards_expression` leaves out the brackets, so one guard with an `or` can excuse all later ones.
     """
-    sources: list[Any] = [LocalSource(f"t{number}") for number in range(len(placeholders))]
-    conditions = shape_env.produce_guards(placeholders, sources, guards=guards, ignore_static=ignore_static)
-    return " and ".join(f"({condition})" for condition in conditions) or None
+    if not symbols:
+        return "True"
+    shape_env = symbols[0].node.shape_env
+    known = {symbol for each in symbols for symbol in each.node._expr.free_symbols}
+    guards = [guard for guard in shape_env.guards if guard.expr.free_symbols <= known]
+    sources: list[Any] = [LocalSource(f"t{number}") for number in range(len(symbols))]
+    conditions = shape_env.produce_guards(symbols, sources, guards=guards)
+    return " and ".join(f"({condition})" for condition in conditions) or "True"
+
+
+def holds_for_examples(guards: str, symbols: Sequence[Any]) -> bool:
+    try:
+        return _evaluate(guards, [symbol.node.hint for symbol in symbols])
+    except (ArithmeticError, ValueError):  # values that the trace never saw may make it divide by zero
+        return False
+
+
+def assume_guards(guards: str, symbols: Sequence[Any]) -> None:
+    """Make them guards of the present trace."""
+    _evaluate(guards, symbols)
+
+
+def _evaluate(guards: str, values: Sequence[Any]) -> bool:
+    return bool(eval(guards, dict(SYMPY_INTERP), {"L": {f"t{number}": x for number, x in enumerate(values)}}))
 
 
 def example_value(shape_env: ShapeEnv, symbol: Any) -> int | None:
@@ -267,74 +268,35 @@ def example_value(shape_env: ShapeEnv, symbol: Any) -> int | None:
     return None if value is None else int(value)
 
 
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, and inline the functions that `torch.compile` has wrapped."""
-    with (
-        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
-        mock.patch.object(eval_frame, "_stance", eval_frame.DynamoStance("force_eager")),
-        # Fake tensors log each error as well as raising it.
-        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
-    ):
-        yield
+def with_held_tensors(module: nn.Module, arguments: Sequence[Any]) -> list[Any]:
+    """All of a graph's inputs, in AOTAutograd's order. Dynamo stores some in the module, such as an optimizer's."""
+    return [*module._parameters.values(), *module._buffers.values(), *arguments]
 
 
-@contextlib.contextmanager
-def without_onednn() -> Iterator[None]:
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
+def is_static_input(placeholder: fx.Node) -> bool:
+    """Whether Dynamo expects it at the same address in every call."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def recompile_unless(condition: Callable[[], bool]) -> None:
-    """Have Dynamo reuse the frame that it is compiling only while `condition()` holds."""
-
-    def install(builder: Any, guard: Any) -> None:
-        code = [f"{condition.__name__}()"]
-        builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars={condition.__name__: condition})
-
-    if context := TracingContext.try_get():
-        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
-
-
-@contextlib.contextmanager
-def aot_cache_kept_in(
-    candidates: Callable[[str], Iterator[tuple[Any, bytes]]], write: Callable[[str, bytes], None]
-) -> Iterator[None]:
-    """Have AOTAutograd's cache store whole programs through these two, and leave Inductor out of its keys.
-
-    Inductor's part of a key imports its code generators and hashes all of torch and Triton, which takes a second.
-    """
-
-    def local_candidates(_local: bool, _remote: object, key: str) -> Iterator[tuple[Any, bytes, bool]]:
-        return ((entry, content, True) for entry, content in candidates(key))
-
-    with (
-        aot_config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),
-        _patched(AOTAutogradCache, "iterate_over_candidates", local_candidates),
-        _patched(AOTAutogradCache, "_write_to_local_cache", write),
-        _patched(ShapeEnv, "produce_guards_expression", guards_expression),
-        _patched(autograd_cache, "has_triton_package", lambda: False),
-        _patched(codecache, "torch_key", lambda: f"{torch.__version__} {torch.version.git_version}".encode()),
-        _patched(codecache.CacheBase, "get_system", dict),
-        _patched(codecache, "init_backend_registration", lambda: None),
-    ):
-        yield
+def tracing_state() -> tuple[Any, ...] | None:
+    """The settings that change what AOTAutograd makes of a graph. None if the user's own code has a say in that."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    if any(not isinstance(mode, torch.utils._device.DeviceContext) for mode in modes):
+        return None
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) or aot_config.joint_custom_pass:
+        return None
+    cuda, kinds = torch.backends.cuda, ("cpu", "cuda")
+    return (
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        [mode.device for mode in modes],
+        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds],
+        (torch.is_autocast_cache_enabled(), torch.are_deterministic_algorithms_enabled()),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (torch._C._get_sdp_priority_order(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        (torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_deterministic()),
+        sorted((name, value) for name, value in aot_config.get_config_copy().items() if _is_literal(value)),
+    )
 
 
-def _patched(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """For this thread only: another may be compiling one of Inductor's backward graphs, which takes no lock."""
-    thread, original = threading.get_ident(), getattr(owner, name)
-
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    return mock.patch.object(owner, name, choose)
-
-
-def pytree_node(value: Any) -> pytree.NodeDef | None:
-    """How to take `value` apart and put it together again, or None for a leaf."""
-    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+def _is_literal(value: Any) -> bool:
+    return isinstance(value, bool | int | float | str | None)

@@ -99,7 +99,7 @@ class FusionExecutorCache:
             if isinstance(x, TensorView) and (layout := self.layouts.get(x))
         ]
         interpreter = Interpreter(self._fusion, self._binding, self.layouts, meshes, self._observer)
-        run = meshfuse.jit(interpreter.nvfuser_fusion)
+        run = meshfuse.jit(interpreter.as_one_op())
         self._programs[device_type] = _Program(interpreter, run, meshes, wrappers, group)
         return self._programs[device_type]
 
@@ -124,7 +124,7 @@ class FusionExecutorCache:
         with torch.no_grad():
             program, chosen, packed = self._prepare(inputs, device)
             fresh = Interpreter(self._fusion, self._binding, self.layouts, program.meshes)
-            return meshfuse.explain(fresh.nvfuser_fusion, chosen, *packed)
+            return meshfuse.explain(fresh.as_one_op(), chosen, *packed)
 
     def explain_last(self) -> Report:
         """For the last inputs that needed compiling."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed import device_mesh
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import meshfuse
 from meshfuse.errors import MeshfuseError
@@ -41,7 +42,19 @@ class Interpreter:
         self._observer = observer
         self._writes = {output.written_to: output.value for output in fusion.results if output.written_to}
 
-    def nvfuser_fusion(self, device: torch.device | None, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    def as_one_op(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+        """The definition never changes, so Dynamo need not follow it: it runs on fake tensors as one op."""
+
+        @torch.compiler.allow_in_graph
+        def run_steps(device: torch.device | None, *inputs: Any) -> tuple[torch.Tensor, ...]:
+            return self._run_steps(device, *inputs)
+
+        def nvfuser_fusion(device: torch.device | None, *inputs: Any) -> tuple[torch.Tensor, ...]:
+            return run_steps(device, *[guard_scalar(x) if isinstance(x, (int, float)) else x for x in inputs])
+
+        return nvfuser_fusion
+
+    def _run_steps(self, device: torch.device | None, *inputs: Any) -> tuple[torch.Tensor, ...]:
         device = self._binding.device_of(inputs, device)
         self.passes += 1
         self.devices_seen.add(device)

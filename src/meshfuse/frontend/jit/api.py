@@ -1,26 +1,29 @@
 """`jit` and `explain`."""
 
 import functools
+import itertools
+import types
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast, overload
 
+import torch.distributed as dist
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from meshfuse.frontend import aot
-from meshfuse.frontend.jit.dispatcher import Dispatcher
-from meshfuse.frontend.jit.module import JitModule
-from meshfuse.frontend.jit.sizes import History
-from meshfuse.frontend.jit.source import MISS
-from meshfuse.frontend.jit.tracer import Call, trace
-from meshfuse.frontend.jit.unfused import Unfused
-from meshfuse.frontend.mesh.annotations import shard
+from meshfuse.frontend.aot import Settings
+from meshfuse.frontend.dynamo import forget_traces, set_frame_callback, trace_even_without_tensors
+from meshfuse.frontend.jit import frames
+from meshfuse.frontend.jit.module import jit_module
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import is_intercepted
 from meshfuse.report import Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_entry_numbers = itertools.count()
 
 
 @overload
@@ -30,43 +33,73 @@ def jit(*, mode: str | None = None) -> Callable[[Function], Function]: ...
 def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
     """Compile a function or a module when it is first called. `mode` is as for `torch.compile`.
 
-    Arguments and results are pytrees of tensors. Other values are constants, and a new one causes a new trace.
-    For a module, the result is a module that shares the original's state and `state_dict` keys.
+    A call has the results and the effects of the plain call. What cannot be traced runs in Python.
+    For a module, the result is a module of the same class that shares all of the original's state.
     """
-    settings = aot.Settings(cuda_graphs=wants_cuda_graphs(mode), reject_double_backward=True)
+    settings = Settings(cuda_graphs=wants_cuda_graphs(mode), reject_double_backward=True)
     if fn_or_module is None:
         return functools.partial(jit, mode=mode)
     if not callable(fn_or_module):
         raise TypeError(f"meshfuse.jit takes a function or a module, not a {type(fn_or_module).__name__}")
     if isinstance(fn_or_module, nn.Module):
-        return JitModule(fn_or_module, functools.partial(_dispatching, settings=settings))
-    return functools.wraps(fn_or_module)(_dispatching(fn_or_module, settings))
+        return jit_module(fn_or_module, functools.partial(_compiled, settings=settings))
+    return functools.wraps(fn_or_module, updated=())(_compiled(fn_or_module, settings))
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `jit(fn)(*args, **kwargs)` would run. No kernel is built, and nothing is run."""
-    return trace(Call(fn, args, kwargs), History(), aot.Settings(build=False)).report()
+    entry, callback = _entry_to(fn), frames.explaining()
+    outer = set_frame_callback(callback)
+    try:
+        entry(*args, **kwargs)
+    except frames.Explained as explained:
+        return explained.report
+    finally:
+        set_frame_callback(outer)
+    raise AssertionError("Dynamo did not trace the call")
 
 
-def _dispatching(function: Function, settings: aot.Settings) -> Function:
-    dispatcher, unfused = Dispatcher(function, settings), Unfused(function, settings)
+def _compiled(function: Function, settings: Settings) -> Function:
+    entry, failed_frames = _entry_to(function), frames.failed_frames
+    fused = frames.compiling(settings)
+    # With fusion off, a function on a mesh would return other placements, or fail, so it is still partitioned.
+    unfused = frames.compiling(replace(settings, cuda_graphs=False, interpret=True))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or is_intercepted():
             return function(*args, **kwargs)
+        callback = fused
         if is_disabled():
-            return unfused(args, kwargs)
-        entries = dispatcher.entries
-        for entry in entries:
-            result = entry(args, kwargs)
-            if result is not MISS:
-                return result
-        return dispatcher.trace_and_run(args, kwargs, entries)
+            if not dist.is_initialized():
+                return function(*args, **kwargs)
+            callback = unfused
+        outer, has_returned = set_frame_callback(callback), False
+        try:
+            result = entry(*args, **kwargs)
+            has_returned = True
+            return result
+        finally:
+            set_frame_callback(None)
+            if failed_frames:
+                frames.settle_failures(has_returned)
+            set_frame_callback(outer)
 
     # Dynamo counts recompilations by code object, and would otherwise count every jitted function's together.
     call.__code__ = call.__code__.replace()
+    weakref.finalize(call, forget_traces, entry.__code__).atexit = False
     return cast(Function, call)
 
 
-#: What `shard` does outside a trace, where DTensor cannot.
-redistribute = jit(shard)
+def _entry_to(function: Callable[..., Any]) -> types.FunctionType:
+    """A function that calls `function`, for Dynamo to trace.
+
+    Dynamo keeps traces on a code object, graphs in its globals, and changing sizes under its name. The entry has its
+    own of each, so that jitted functions do not affect one another and are freed with all that they compiled.
+    """
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    code = entry.__code__.replace(co_name=f"{frames.ENTRY_NAME}{next(_entry_numbers)}")
+    trace_even_without_tensors(code)
+    return types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=entry.__closure__)

@@ -1,61 +1,87 @@
 """What `jit` returns for a module."""
 
 import copy
+import functools
+import types
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-# Shared with the original, so that both modules list the same state under the same names.
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_OWN_ATTRIBUTES = frozenset(("__class__", "__dict__", "__wrapped__", "__call__"))
 
 
-class JitModule(nn.Module):
-    """Calls go to the compiled function. State, and every attribute that a bare module lacks, are the original's."""
+class JitModule:
+    """A second handle on a module: an instance of a subclass, with the very same `__dict__`.
 
+    Calling it, or its `forward`, is compiled. Other methods are inherited, so those that call the module, as
+    `generate` does, run the compiled code.
+    """
+
+    __slots__ = ()
     __wrapped__: nn.Module
+    _compile: Compile
 
-    def __init__(self, module: nn.Module, compile_module: Callable[[nn.Module], Callable[..., Any]]) -> None:
-        own = vars(nn.Module()) | {name: vars(module)[name] for name in _SHARED}
-        del own["training"]
-        vars(self).update(own, __wrapped__=module, _compile_module=compile_module, _compiled=compile_module(module))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)` makes a plain module, as when a `Sequential` is sliced."""
+        return type(cls.__wrapped__)(*args, **kwargs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
+    def __getattribute__(self, name: str) -> Any:
+        # Dynamo does not know that the two share their attributes, so it is shown the original's alone.
+        if is_dynamo_compiling() and name not in _OWN_ATTRIBUTES:
+            return getattr(type(self).__wrapped__, name)
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+        return getattr(type(self).__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):  # hooks, for one, are our own
-            vars(self)[name] = value
+        if name == "__class__":  # as `fully_shard` does, to add its methods
+            object.__setattr__(self, name, value)
         else:
-            setattr(self.__wrapped__, name, value)
+            setattr(type(self).__wrapped__, name, value)
 
-    def __delattr__(self, name: str) -> None:
-        delattr(self.__wrapped__, name)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return jit_module, (type(self).__wrapped__, type(self)._compile)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return JitModule, (self.__wrapped__, self._compile_module)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "JitModule":
-        return JitModule(copy.deepcopy(self.__wrapped__, memo), self._compile_module)
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return jit_module(copy.deepcopy(type(self).__wrapped__, memo), type(self)._compile)
 
     def __repr__(self) -> str:
-        return f"jit({self.__wrapped__!r})"
+        return f"jit({type(self).__wrapped__!r})"
 
-    # A subclass may override these four, and a parent module reaches its children through them.
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        return type(self).__wrapped__._replicate_for_data_parallel()
 
-    def train(self, mode: bool = True) -> Self:
-        self.__wrapped__.train(mode)
-        return self
+    def get_compiled_call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """Hugging Face's `generate` asks for this, and would otherwise hand the module to Inductor."""
+        return type(self).__call__
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.__wrapped__._apply(*args, **kwargs)
-        return self
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__.state_dict(*args, **kwargs)
+def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
+    if isinstance(module, JitModule):
+        module = type(module).__wrapped__
+    base = type(module)
+    # The class's `forward`, since one that is set on the instance may be a wrapper of ours.
+    compiled_forward = compile(types.MethodType(base.forward, module))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.__wrapped__._load_from_state_dict(*args, **kwargs)
+    @functools.wraps(base.forward, updated=())
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return compiled_forward(*args, **kwargs)
+
+    members = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__call__": staticmethod(compile(module)),
+        "forward": forward,
+        "_compile": staticmethod(compile),
+    }
+    subclass: Any = types.new_class(base.__name__, (JitModule, base), exec_body=lambda body: body.update(members))
+    subclass.__wrapped__ = module
+    jitted = object.__new__(subclass)
+    object.__setattr__(jitted, "__dict__", vars(module))
+    return jitted

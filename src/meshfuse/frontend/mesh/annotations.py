@@ -1,10 +1,11 @@
-"""`shard` and `stream`."""
+"""`shard` and `stream`.
 
-import contextlib
-import contextvars
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+Dynamo traces the two public functions. It runs the helpers that are marked constant once, as it meets them, and puts
+the others into its graph whole, where they run on fake tensors.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,36 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from meshfuse.frontend.aten import annotations as ops
+from meshfuse.frontend.jit.api import jit
 from meshfuse.frontend.lines import user_line
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
-from meshfuse.frontend.torch_internals import was_written
+from meshfuse.frontend.mesh.recording import Recording, current_recording
+from meshfuse.frontend.torch_internals import is_traced, real_object
 from meshfuse.targets import generates_for
-
-
-@dataclass
-class Recording:
-    """The annotations of one pass over a function."""
-
-    locations: list[Location] = field(default_factory=list)  # of each `shard`, by its number
-    results: list[tuple[str, torch.Tensor, str]] = field(default_factory=list)  # with the name and the user's line
-
-
-_recording: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("meshfuse.recording", default=None)
-
-
-@contextlib.contextmanager
-def recording(locations: list[Location]) -> Iterator[None]:
-    """Within this, annotations are traced as ops, and the location of each `shard` is appended to `locations`."""
-    current = Recording(locations)
-    token = _recording.set(current)
-    try:
-        yield
-    finally:
-        _recording.reset(token)
-    for name, result, line in current.results:
-        if was_written(result):
-            problem = f"the result of meshfuse.{name} is written to in place, which its operand would not see; clone it"
-            raise sharding_error(problem, line)
 
 
 def shard(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
@@ -50,15 +27,10 @@ def shard(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) ->
     Outside, a plain tensor is returned as it is, and a DTensor is redistributed.
     """
     if torch.compiler.is_dynamo_compiling():
-        _refuse_under_torch_compile()
-    location = Location.checked(_tensor(x, "shard"), mesh, placements, "the operand of meshfuse.shard")
-    current = _recording.get()
-    if current is None:
-        return _redistributed(x, location) if isinstance(x, DTensor) else x
-    for dim in location.sharded_dims:
-        int(x.shape[dim])  # each rank's share of it is fixed in the program, so the trace must guard on it
-    current.locations.append(location)
-    return _recorded(current, "shard", ops.shard(x, len(current.locations) - 1))
+        if not _is_under_jit():
+            _refuse_under_torch_compile()
+        return _shard_as_requested(x, _request(mesh, placements))
+    return _shard(x, mesh, placements)
 
 
 def stream(x: torch.Tensor, dim: int, chunks: int) -> torch.Tensor:
@@ -66,17 +38,69 @@ def stream(x: torch.Tensor, dim: int, chunks: int) -> torch.Tensor:
 
     Anywhere else, `x` is returned as it is.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() and not _is_under_jit():
         return x
+    return _stream(x, dim, chunks)
+
+
+@torch.compiler.assume_constant_result
+def _is_under_jit() -> bool:
+    return current_recording() is not None
+
+
+@torch.compiler.assume_constant_result
+def _request(mesh: Any, placements: Any) -> int:
+    """A number for these two, which a graph cannot hold."""
+    recording = current_recording()
+    assert recording is not None
+    recording.requests.append((real_object(mesh), placements))
+    return len(recording.requests) - 1
+
+
+@torch.compiler.allow_in_graph
+def _shard_as_requested(x: torch.Tensor, request: int) -> torch.Tensor:
+    recording = current_recording()
+    assert recording is not None
+    return _shard(x, *recording.requests[request])
+
+
+def _keeping_errors(annotate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(annotate)
+    def call(*args: Any) -> torch.Tensor:
+        recording = current_recording()
+        if recording is None:
+            return annotate(*args)
+        with recording.keeping_errors():
+            return annotate(*args)
+
+    return call
+
+
+@_keeping_errors
+def _shard(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
+    location = Location.checked(_tensor(x, "shard"), mesh, placements, "the operand of meshfuse.shard")
+    recording = current_recording()
+    if recording is None:
+        return _redistributed(x, location) if isinstance(x, DTensor) else x
+    for dim in location.sharded_dims:
+        int(x.shape[dim])  # each rank's share of it is fixed in the program, so the trace must guard on it
+    recording.locations.append(location)
+    return _recorded(recording, "shard", ops.shard(x, len(recording.locations) - 1))
+
+
+@torch.compiler.allow_in_graph
+@_keeping_errors
+def _stream(x: torch.Tensor, dim: int, chunks: int) -> torch.Tensor:
     _tensor(x, "stream")
+    dim, chunks = (int(number) if isinstance(number, torch.SymInt) else number for number in (dim, chunks))
     if type(dim) is not int or not -x.dim() <= dim < x.dim():
         raise sharding_error(f"cannot stream dim {dim!r} of a tensor of shape {list(x.shape)}")
     if type(chunks) is not int or chunks < 1:
         raise sharding_error(f"meshfuse.stream needs a whole number of chunks, at least 1, not {chunks!r}")
-    current = _recording.get()
-    if current is None or not generates_for(x.device):
+    recording = current_recording()
+    if recording is None or not is_traced(x) or not generates_for(x.device):
         return x
-    return _recorded(current, "stream", ops.stream(x, dim % x.dim(), chunks))
+    return _recorded(recording, "stream", ops.stream(x, dim % x.dim(), chunks))
 
 
 def _tensor(x: Any, name: str) -> torch.Tensor:
@@ -85,20 +109,18 @@ def _tensor(x: Any, name: str) -> torch.Tensor:
     return x
 
 
-def _recorded(current: Recording, name: str, result: torch.Tensor) -> torch.Tensor:
-    current.results.append((name, result, user_line(sys._getframe())))
+def _recorded(recording: Recording, name: str, result: torch.Tensor) -> torch.Tensor:
+    recording.annotated.append((name, result, user_line()))
     return result
 
 
 def _redistributed(x: DTensor, location: Location) -> torch.Tensor:
     if x.device_mesh == location.mesh and location == location.reduced():
         return x.redistribute(location.mesh, location.placements)
-    # DTensor cannot move to another mesh, nor become partial.
-    from meshfuse.frontend.jit.api import redistribute  # which needs this module to trace
-
-    return redistribute(x, location.mesh, location.placements)
+    return _shard_under_jit(x, location.mesh, location.placements)  # DTensor cannot change mesh, nor become partial
 
 
+_shard_under_jit = jit(shard)
 _NOT_UNDER_TORCH_COMPILE = "meshfuse.shard works under meshfuse.jit, not under torch.compile: use DTensor.redistribute"
 
 

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import fx
 
 from meshfuse.collectives.channel import perform
-from meshfuse.frontend.aot import AtenGraphs, Settings
+from meshfuse.frontend.aot import AtenGraphs, Settings, trace_to_aten
+from meshfuse.frontend.aten import annotations as annotation_ops
 from meshfuse.frontend.aten import to_graph
 from meshfuse.frontend.bugs import BugReporter
 from meshfuse.frontend.compiled_graph import CompiledGraph, Runner
 from meshfuse.frontend.convention import Convention
 from meshfuse.frontend.cuda_graphs.replay import warn_not_captured
+from meshfuse.frontend.dynamo import source_name
 from meshfuse.frontend.mesh.agreement import digest_of
 from meshfuse.frontend.mesh.boundary import Crossing
 from meshfuse.frontend.mesh.meshes import Location, Meshes, sharding_error
+from meshfuse.frontend.mesh.recording import Recording
 from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Graph, InMemory, Node, Shape
 from meshfuse.graph.simplify import simplify
@@ -26,12 +31,6 @@ from meshfuse.sharding.partition import LocalGraphs, partition
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.propagate import propagate
 from meshfuse.targets import generates_for
-
-
-@dataclass(frozen=True)
-class Argument:
-    label: str
-    location: Location | None  # None for a plain tensor or a size
 
 
 class Interpreted:
@@ -62,17 +61,22 @@ class MeshCompilation:
 
 
 def compile_on_mesh(
-    aten: AtenGraphs, arguments: Sequence[Argument], annotations: Sequence[Location], settings: Settings
+    module: fx.GraphModule, inputs: Sequence[Any], recording: Recording, settings: Settings
 ) -> MeshCompilation:
+    """`module` is Dynamo's graph at global shapes, and `inputs` has a stand-in for each DTensor."""
+    _mark_results(module)
+    aten, annotations = trace_to_aten(module, inputs), recording.locations
     convention = aten.convention
-    if convention.needs_wrappers:
+    if convention.needs_wrappers or convention.inputs != len(inputs):
         raise sharding_error(
             "on a mesh, meshfuse.jit cannot repeat this function's side effects: it updates an argument that requires "
-            "grad outside torch.no_grad(), changes an argument's shape or strides, or leaves grad mode switched"
+            "grad outside torch.no_grad(), or one that shares memory with another, changes an argument's shape or "
+            "strides, or leaves grad mode switched"
         )
     if settings.cuda_graphs:
         warn_not_captured("it runs on a mesh")
-    located = {number: argument.location for number, argument in enumerate(arguments) if argument.location}
+    located = {number: location for number, x in enumerate(inputs) if (location := recording.location_of(x))}
+    labels = _labels(module, inputs, recording)
     meshes, rank = Meshes([each.mesh for each in (*located.values(), *annotations)]), dist.get_rank()
 
     with BugReporter(aten.forward).watching():
@@ -86,7 +90,7 @@ def compile_on_mesh(
         strides = strides_of(node) if strides is None else strides
         return Crossing(label, node.tensor_type, strides, location, meshes.sharding(location, node.shape), rank)
 
-    inputs, results = forward.inputs, returned(joint.forward.outputs)
+    given, results = forward.inputs, returned(joint.forward.outputs)
     placed = {n: _result_location(node, plan.forward.outputs[n], meshes, annotations) for n, node in results.items()}
     return MeshCompilation(
         graphs,
@@ -94,8 +98,8 @@ def compile_on_mesh(
         backward=_compiled(aten.backward, "backward", graphs.backward, settings)
         if aten.backward and graphs.backward
         else None,
-        arguments={n: crossing(arguments[n].label, inputs[n], location) for n, location in located.items()},
-        gradients={n: crossing(arguments[n].label, inputs[n], location.reduced()) for n, location in located.items()},
+        arguments={n: crossing(labels[n], given[n], location) for n, location in located.items()},
+        gradients={n: crossing(labels[n], given[n], location.reduced()) for n, location in located.items()},
         results={n: crossing(f"result {n}", x, placed[n], forward.outputs[n].strides) for n, x in results.items()},
         tangents={
             n: crossing(f"the gradient of result {n}", x, placed[n].reduced()) for x, n in joint.tangents.items()
@@ -105,6 +109,20 @@ def compile_on_mesh(
         ranks=tuple(sorted(constraints.everyone.ranks)),
         digest=_digest(aten, forward, constraints),
     )
+
+
+def _mark_results(module: fx.GraphModule) -> None:
+    output = module.graph.output_node()
+    with module.graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            if isinstance(node.meta.get("example_value"), torch.Tensor):
+                output.replace_input_with(node, module.graph.call_function(annotation_ops.result, (node,)))
+    module.recompile()
+
+
+def _labels(module: fx.GraphModule, inputs: Sequence[Any], recording: Recording) -> list[str]:
+    names = [recording.names.in_users_terms(source_name(node)) for node in module.graph.find_nodes(op="placeholder")]
+    return ["a tensor of the optimizer"] * (len(inputs) - len(names)) + [f"`{name}`" for name in names]
 
 
 def _lowered(module: fx.GraphModule) -> Graph:

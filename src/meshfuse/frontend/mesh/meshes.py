@@ -1,6 +1,5 @@
 """DeviceMeshes and DTensor placements: checking them, and translating them to and from the compiler's terms."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,7 @@ _COMBINERS = {combiner.name: combiner for combiner in (SUM, PRODUCT, MIN, MAX, A
 
 
 def sharding_error(problem: str, line: str | None = None) -> ShardingError:
-    return ShardingError(f"{problem}\n{line or user_line(sys._getframe())}".rstrip())
+    return ShardingError(f"{problem}\n{line or user_line()}".rstrip())
 
 
 @dataclass(frozen=True)

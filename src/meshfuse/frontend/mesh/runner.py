@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import ShardingError
 from meshfuse.frontend.compiled_graph import CompiledGraph, Runner, reject_double_backward
 from meshfuse.frontend.direct import counting_writes, without_autocast, without_grad
 from meshfuse.frontend.mesh.agreement import Meeting
 from meshfuse.frontend.mesh.compiler import MeshCompilation
+from meshfuse.frontend.mesh.meshes import sharding_error
+from meshfuse.frontend.overlap import any_overlap
 from meshfuse.frontend.torch_internals import (
     is_any_autocast_enabled,
     local_tensor,
@@ -20,8 +23,7 @@ from meshfuse.graph.symbolic import Size
 
 
 def mesh_runner(compilation: MeshCompilation, inputs: Sequence[Any]) -> Runner:
-    """For calls with the present grad mode and autocast state, and arguments like `inputs`. All ranks meet here."""
-    _meet(compilation, inputs)
+    """For calls with the present grad mode and autocast state, and arguments like `inputs`."""
     for graph in (compilation.forward, compilation.backward):
         if isinstance(graph, CompiledGraph):
             graph.wait()
@@ -36,7 +38,18 @@ def mesh_runner(compilation: MeshCompilation, inputs: Sequence[Any]) -> Runner:
     if is_any_autocast_enabled():
         run = without_autocast(run)
     written = compilation.convention.versioned_inputs
-    return counting_writes(run, written) if written else run
+    if written:
+        run = counting_writes(run, written)
+    has_met = False
+
+    def run_once_met(args: list[Any]) -> list[Any]:
+        nonlocal has_met
+        if not has_met:
+            _meet(compilation, args)
+            has_met = True
+        return run(args)
+
+    return run_once_met
 
 
 def _meet(compilation: MeshCompilation, inputs: Sequence[Any]) -> None:
@@ -49,6 +62,12 @@ def _meet(compilation: MeshCompilation, inputs: Sequence[Any]) -> None:
         meeting.excuse(error)
         raise
     meeting.agree_on(compilation.digest)
+
+
+def _reject_overlap(args: Sequence[Any], written: Sequence[int]) -> None:
+    pieces = (local_tensor(x) if isinstance(x, DTensor) else x for x in args)
+    if any_overlap({position: x for position, x in enumerate(pieces) if isinstance(x, torch.Tensor)}, written):
+        raise sharding_error("on a mesh, a function cannot update an argument that shares memory with another")
 
 
 class _LocalCall:
@@ -66,6 +85,8 @@ class _LocalCall:
         for position, crossing in compilation.arguments.items():
             pieces[position] = crossing.unwrap(args[position])
         written = [(local_tensor(args[position]), pieces[position]) for position in self._written]
+        if compilation.convention.mutated_inputs:
+            _reject_overlap(args, compilation.convention.mutated_inputs)
         outputs = compilation.forward.run(pieces)
         for original, piece in written:
             if piece is not None and piece is not original:  # it was copied into the program's layout

@@ -1,16 +1,72 @@
 """Indexing by a 0-dim integer tensor.
 
 Eager reads such an index as a Python number and returns a view. A trace cannot read it, so the slice is looked up on
-the device instead. That makes a copy, which is kept in step with its source for as long as the function runs.
+the device instead. That makes a copy, which is kept in step with its source for as long as the graph runs.
+A slice that outlives the graph has to be a true view, so its index is read as in eager.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 
-from meshfuse.frontend.torch_internals import count_writes, pytree, traced_storage_id
+from meshfuse.frontend.torch_internals import count_writes, is_traced, pytree, storage_id, traced_storage_id
+
+
+def look_up_scalar_indices(root: fx.GraphModule) -> None:
+    """Rewrite a Dynamo graph so that its 0-dim indices go through a `ScalarIndexing`."""
+    for module in root.modules():
+        if isinstance(module, fx.GraphModule) and (lookups := [*filter(_can_be_looked_up, module.graph.nodes)]):
+            _rewrite(module.graph, lookups)
+            module.recompile()
+
+
+def _can_be_looked_up(node: fx.Node) -> bool:
+    if node.target not in (operator.getitem, operator.setitem) or not isinstance(_example(node.args[0]), torch.Tensor):
+        return False
+    index = _example(node.args[1])
+    has_scalar = any(map(_is_scalar_index, index if type(index) is tuple else [index]))
+    return has_scalar and not any(user.op == "output" for view in _views_from(node) for user in view.users)
+
+
+def _views_from(node: fx.Node) -> list[fx.Node]:
+    """The node, and what is made from it without a copy."""
+    views = [node]
+    for view in views:
+        views.extend(user for user in view.users if _storages(user) & _storages(node) and user not in views)
+    return views
+
+
+def _example(argument: Any) -> Any:
+    return fx.node.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def _storages(node: fx.Node) -> set[int]:
+    values = pytree.tree_leaves(_example(node))
+    return {storage_id(x) for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+
+def _rewrite(graph: fx.Graph, lookups: Sequence[fx.Node]) -> None:
+    slices = {view for lookup in lookups for view in _views_from(lookup)}
+    with graph.inserting_before(lookups[0]):
+        indexing = graph.call_function(ScalarIndexing)
+    for node in list(graph.nodes):
+        used = [operand for operand in node.all_input_nodes if operand in slices]
+        with graph.inserting_before(node):
+            if used:
+                graph.call_method("before_use", (indexing, used)).stack_trace = node.stack_trace
+            if node in lookups:
+                rest = graph.call_method("apply", (indexing, *node.args[:2]))
+                rest.stack_trace = node.stack_trace
+                source, index = (graph.call_function(operator.getitem, (rest, part)) for part in (0, 1))
+                node.args = (source, index, *node.args[2:])
+                used.append(source)
+        if used:
+            with graph.inserting_after(node):
+                graph.call_method("after_use", (indexing, used)).stack_trace = node.stack_trace
 
 
 @dataclass
@@ -27,16 +83,16 @@ class _Slice:
 
 
 class ScalarIndexing:
-    """The slices taken in one pass over a function."""
+    """The slices taken in one run of a graph."""
 
     def __init__(self) -> None:
         self._slices: dict[int | None, _Slice] = {}  # by the storage of the copy, which its views share
 
     def apply(self, x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
         """Takes the 0-dim entries of `index` out of x, and returns what is left of both."""
-        entries = list(index) if type(index) is tuple else [index]
-        if not any(map(_is_scalar_index, entries)):
+        if not is_traced(x):  # the graph is running through PyTorch
             return x, index
+        entries = list(index) if type(index) is tuple else [index]
         dim = 0
         for entry in entries:
             if _is_scalar_index(entry):

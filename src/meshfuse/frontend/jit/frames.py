@@ -1,0 +1,219 @@
+"""Tracing one Python frame: Dynamo's settings, and what is tried when a trace fails.
+
+Dynamo calls back with each frame that has no trace that fits. A frame that cannot be traced runs in Python, where
+eager raises its own error if the call is at fault, and the functions that it calls are still compiled.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+import torch
+
+from meshfuse import progress
+from meshfuse.errors import MeshfuseError
+from meshfuse.frontend import dynamo, lines
+from meshfuse.frontend.aot import Settings
+from meshfuse.frontend.jit import graphs, retracing
+from meshfuse.frontend.mesh.meshes import sharding_error
+from meshfuse.frontend.mesh.recording import Recording, recording
+from meshfuse.frontend.patches import dtensors_shown_as
+from meshfuse.report import Report
+
+ENTRY_NAME = "jit_entry_"
+_MOST_TRACES = 256
+
+_CONFIG: dict[str, Any] = {
+    # Dynamo's shortcuts, each of which lets some change between calls go unseen.
+    "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    # What it would otherwise leave to Python.
+    "allow_rnn": True,
+    "allow_unspec_int_on_nn_module": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    "recompile_limit": _MOST_TRACES,
+    "accumulated_recompile_limit": 4 * _MOST_TRACES,
+    "record_runtime_overhead": False,
+    "log_compilation_metrics": False,
+    "suppress_errors": False,
+}
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One way to trace a frame. Each failure gives up one of these."""
+
+    global_shapes: bool = True  # DTensors are shown as plain tensors of their whole shapes
+    reads_values: bool = True  # `.item()` and sizes that depend on data stay in the graph
+    symbolic_sizes: bool = True
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "capture_scalar_outputs": self.reads_values,
+            "capture_dynamic_output_shape_ops": self.reads_values,
+            "automatic_dynamic_shapes": self.symbolic_sizes,
+        }
+
+    def after_failure(self, failure: Exception, recorded: Recording, is_retrace: bool) -> "_Attempt | None":
+        is_graph_break = isinstance(failure, dynamo.Unsupported)
+        if self.reads_values and not is_graph_break:
+            return replace(self, reads_values=False)
+        if self.symbolic_sizes and is_retrace and not is_graph_break:
+            return replace(self, symbolic_sizes=False)
+        if self.global_shapes and recorded.stand_ins and not recorded.locations:
+            return _Attempt(global_shapes=False)  # it may use DTensor's own methods, as `parallelize_module` does
+        return None
+
+
+class _Tracer:
+    """Dynamo's callback, for a frame that it does not skip."""
+
+    def __init__(self, backend: Callable[..., Any], whole: bool = False) -> None:
+        """With `whole`, a frame is one graph or an error."""
+        self._torchdynamo_orig_backend = backend  # by which Dynamo tells our traces from other backends'
+        self._convert = dynamo.frame_converter(backend, whole)
+
+    def _clone_with_backend(self, backend: Callable[..., Any]) -> "_Tracer":
+        """Under DistributedDataParallel, Dynamo puts a backend that splits graphs in front of ours."""
+        return _Tracer(backend)
+
+    def __call__(self, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if any(code is frame.f_code for code, _ in failed_frames.get(thread, ())):
+            return dynamo.run_in_python_once()
+        try:
+            return self._trace(frame, traces, *args, **kwargs)
+        except MeshfuseError:
+            raise
+        except Exception as failure:
+            if strategy := getattr(failure, "frame_exec_strategy", None):  # as after too many traces
+                return dynamo.ConvertFrameReturn(strategy)
+            is_graph_break = isinstance(failure, dynamo.Unsupported)
+            failed_frames.setdefault(thread, []).append((frame.f_code, None if is_graph_break else _cause(failure)))
+            return dynamo.run_in_python_once()
+
+    @progress.step("tracing")
+    def _trace(self, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
+        attempt, names = _Attempt(), _argument_names(frame)
+        with retracing.learning_from(frame, traces, names):
+            while True:
+                recorded = Recording(names)
+                try:
+                    with _settings(attempt, recorded):
+                        result = self._convert(frame, traces, *args, **kwargs)
+                except Exception as failure:
+                    if ours := recorded.error or _our_error_in(failure):
+                        raise ours from ours.__cause__
+                    following = attempt.after_failure(failure, recorded, is_retrace=traces is not None)
+                    if following is None and recorded.locations and not isinstance(failure, dynamo.Unsupported):
+                        raise sharding_error(f"cannot trace this call: {_cause(failure)}", _line(failure)) from failure
+                    if following is None:
+                        raise
+                    attempt = following
+                    continue
+                if recorded.error:  # Dynamo took it for a reason to break the graph
+                    raise recorded.error
+                if result.guarded_code:
+                    dynamo.call_graphs_directly(result.guarded_code.code, frame.f_globals)
+                return result
+
+
+@contextlib.contextmanager
+def _settings(attempt: _Attempt, recorded: Recording) -> Iterator[None]:
+    global_shapes = dtensors_shown_as(recorded.stand_in) if attempt.global_shapes else contextlib.nullcontext()
+    with dynamo.config.patch(_CONFIG | attempt.config()), dynamo.quietly(), recording(recorded), global_shapes:
+        yield
+
+
+def _argument_names(frame: Any) -> lines.ArgumentNames:
+    is_entry = frame.f_code.co_name.startswith(ENTRY_NAME)
+    return lines.ArgumentNames(frame.f_locals["function"] if is_entry else frame.f_code.co_name)
+
+
+def _our_error_in(failure: BaseException | None) -> MeshfuseError | None:
+    """Dynamo wraps what a backend raises."""
+    inner = getattr(failure, "inner_exception", failure)
+    return inner if isinstance(inner, MeshfuseError) else None
+
+
+def _cause(failure: Exception) -> str:
+    """The gist of one of Dynamo's long messages."""
+    text = str(getattr(failure, "inner_exception", failure)).strip()
+    explanation = text.partition("Explanation:")[2].strip()
+    return (explanation or text or type(failure).__name__).splitlines()[0]
+
+
+def _line(failure: Exception) -> str:
+    stack: traceback.StackSummary | None = getattr(failure, "real_stack", None)
+    return lines.user_line_in(stack) if stack else ""
+
+
+# Frames that could not be traced in a call that is still running, by thread, each with the cause if it is unusual.
+failed_frames: dict[int, list[tuple[CodeType, str | None]]] = {}
+
+
+def settle_failures(call_has_returned: bool) -> None:
+    """Leave this call's failed frames to Python from now on, unless the call raised: then it was itself at fault."""
+    failures = failed_frames.pop(threading.get_ident(), [])
+    if not call_has_returned:
+        return
+    for code, _ in failures:
+        dynamo.never_trace(code)
+    for cause in dict.fromkeys(cause for _, cause in failures if cause):
+        warnings.warn(
+            f"meshfuse.jit runs part of this call without fusion, as it cannot trace it: {cause}", stacklevel=3
+        )
+
+
+@functools.cache
+def compiling(settings: Settings) -> Any:
+    """The callback that compiles each frame. Functions that are reached after a graph break share its traces."""
+
+    def meshfuse_jit(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        return graphs.compile_captured(module, inputs, settings)
+
+    return dynamo.frame_callback(_Tracer(meshfuse_jit))
+
+
+class Explained(BaseException):
+    """Ends the call that `explain` makes, before any of it has run."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+class _Explainer(_Tracer):
+    def __init__(self) -> None:
+        super().__init__(self._explain, whole=True)
+        self._report: Report | None = None
+
+    def _explain(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        self._report = graphs.explain_captured(module, inputs)
+        return module.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        logging_functions = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
+        try:
+            with dynamo.config.patch(ignore_logging_functions=logging_functions):
+                self._trace(*args, **kwargs)
+        except MeshfuseError:
+            raise
+        except Exception as failure:
+            raise MeshfuseError(
+                f"meshfuse.explain needs a function that it can trace as one graph: {_cause(failure)}\n{_line(failure)}"
+                "Explain the parts on their own, or call it with MESHFUSE_DUMP=folder for a report of each graph."
+            ) from failure
+        raise Explained(self._report or graphs.empty_report())
+
+
+def explaining() -> Any:
+    """The callback that raises `Explained` at the first frame."""
+    return dynamo.frame_callback(_Explainer())

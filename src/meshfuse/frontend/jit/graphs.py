@@ -1,0 +1,67 @@
+"""Compiling the graph of a jitted frame, for one device or for a mesh."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import fx
+
+from meshfuse.frontend import aot, backend
+from meshfuse.frontend.compiled_graph import CompiledGraph
+from meshfuse.frontend.guards import recompile_unless, tighten_guards
+from meshfuse.frontend.mesh.compiler import Interpreted, MeshCompilation, compile_on_mesh
+from meshfuse.frontend.mesh.recording import current_recording
+from meshfuse.frontend.mesh.runner import mesh_runner
+from meshfuse.frontend.repairs import repair
+from meshfuse.frontend.torch_internals import with_held_tensors
+from meshfuse.report import Report
+
+
+def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
+    if not _is_on_mesh(module, inputs):
+        if settings.interpret:
+            tighten_guards(module)
+            return module.forward
+        return backend.compile_captured(module, inputs, settings)
+
+    world = dist.group.WORLD
+    recompile_unless(lambda: dist.group.WORLD is world)  # the program names its process groups
+    run = mesh_runner(_compile_on_mesh(module, inputs, settings), with_held_tensors(module, inputs))
+    return lambda *args: run(with_held_tensors(module, args))
+
+
+def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:
+    settings = aot.Settings(build=False)
+    if _is_on_mesh(module, inputs):
+        return report_of(_compile_on_mesh(module, inputs, settings))
+    repair(module)
+    return report_of(aot.Compiler(settings).compile(module, with_held_tensors(module, inputs)))
+
+
+def report_of(compilation: aot.Compilation | MeshCompilation) -> Report:
+    forward, backward = compilation.forward, compilation.backward
+    assert not isinstance(forward, Interpreted) and not isinstance(backward, Interpreted)
+    return replace(forward.report(), backward=backward.report() if backward else None)
+
+
+def empty_report() -> Report:
+    """For a function with no tensor op, of which Dynamo makes no graph."""
+    graph = fx.Graph()
+    graph.output(())
+    return CompiledGraph(fx.GraphModule({}, graph), "inference", replay=None, build=False).report()
+
+
+def _is_on_mesh(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    recording = current_recording()
+    assert recording is not None
+    recording.reject_writes_to_annotations()
+    return recording.is_on_mesh(module, inputs)
+
+
+def _compile_on_mesh(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> MeshCompilation:
+    recording = current_recording()
+    assert recording is not None
+    tighten_guards(module)
+    repair(module)
+    return compile_on_mesh(module, with_held_tensors(module, inputs), recording, settings)
