@@ -39,7 +39,8 @@ def tighten_guards(module: fx.GraphModule) -> None:
 
 
 def _missing_guards(module: fx.GraphModule, guards: list[Guard]) -> Iterator[Guard]:
-    tensors = list(getattr(module, "_param_name_to_source", {}).values())  # held in the module, and known by identity
+    sources = getattr(module, "_param_name_to_source", {})
+    tensors = [sources[name] for name in module.state_dict() if name in sources]  # held, and known by identity
     yield from (source.make_guard(GuardBuilder.TENSOR_MATCH) for source in tensors if _is_guardable(source))
     reads_offsets = any(map(_depends_on_offset, _all_nodes(module)))
     for guard in guards:

@@ -4,6 +4,7 @@ A patch lasts for one trace and acts only in the thread that traces.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,14 +12,16 @@ from unittest import mock
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, _import_module
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.distributed.tensor import DTensor
 
-from meshfuse.frontend import in_place
+from meshfuse.frontend import in_place, memoized
 from meshfuse.frontend.floats import settle_floats
 
 
@@ -26,6 +29,38 @@ from meshfuse.frontend.floats import settle_floats
 def aot_autograd_patches() -> Iterator[None]:
     with _dense_tangents(), _faithful_functionalization(), _floats_stay_numbers():
         yield
+
+
+@contextlib.contextmanager
+def jit_patches() -> Iterator[None]:
+    with _caches_are_used(), _globals_are_the_functions_own():
+        yield
+
+
+def _caches_are_used() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo traces the body of a `functools.lru_cache` function, so what is made once would be made in every call."""
+    original = WrapperUserFunctionVariable.call_function
+
+    def call_function(callee: WrapperUserFunctionVariable, tracer: Any, args: Any, kwargs: Any) -> Any:
+        if not memoized.is_users(callee.wrapper_obj):
+            return original(callee, tracer, args, kwargs)
+        return memoized.trace_call(tracer, callee.wrapper_obj, [*callee.self_args(), *args], kwargs)
+
+    return _patched(WrapperUserFunctionVariable, "call_function", call_function)
+
+
+def _globals_are_the_functions_own() -> contextlib.AbstractContextManager[Any]:
+    """Before torch 2.16, a function from `exec` or `runpy` reads the globals of whichever module has their name."""
+    original = InliningInstructionTranslator.get_globals_source_and_value
+
+    def find_global(tracer: Any, name: str) -> Any:
+        scope = tracer.f_globals
+        if scope.get("__name__") in sys.modules and vars(_import_module(scope["__name__"])) is scope:
+            return original(tracer, name)
+        source = GlobalSource(tracer.output.install_global_by_id("___unnamed_scope", scope))
+        return scope, VariableBuilder(tracer, source)(scope), DictGetItemSource(source, name)
+
+    return _patched(InliningInstructionTranslator, "get_globals_source_and_value", find_global)
 
 
 def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> contextlib.AbstractContextManager[Any]:

@@ -72,6 +72,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 function_modes_disabled = torch._C.DisableTorchFunction
 outside_tracing = _disable_current_modes
 has_storage = torch._C._has_storage
+assert_on_device = torch._assert_async
 is_zero_tensor = torch.Tensor._is_zerotensor
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
@@ -95,6 +96,11 @@ def is_intercepted() -> bool:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often it has been written, which inference mode does not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def has_no_data(value: Any) -> bool:

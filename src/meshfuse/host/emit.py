@@ -1,7 +1,7 @@
 """A host program as Python source."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +98,17 @@ class _Emitter:
             case Free(names):
                 yield f"del {', '.join(names)}"
             case Return(values):
-                yield f"return {self.value(list(values))}"
+                yield f"return [{', '.join(self.results(values))}]"
+
+    def results(self, values: Sequence[Any]) -> Iterator[str]:
+        """A view of memory that the caller can also reach another way must count the writes made that way."""
+        names = [value.name for value in values if isinstance(value, Ref)]
+        for value in values:
+            match value:
+                case Ref(name, (shape, strides, offset)) if name in self.program.arguments or names.count(name) > 1:
+                    yield f"alias({name}, {_tuple(shape)}, {_tuple(strides)}, {offset})"
+                case _:
+                    yield self.value(value)
 
     def communication(self, statement: Communicate) -> str:
         channel = self.constant(channel_for(statement.collective), statement.collective.kind)

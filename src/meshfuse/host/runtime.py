@@ -38,6 +38,11 @@ def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     return copy
 
 
+def alias(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    """A view that shares its base's version, so that autograd notices when a saved one is overwritten."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
+
+
 def on_device(index: int, run: Any, arguments: list[Any]) -> list[Any]:
     with torch.cuda.device(index):
         return run(arguments)
@@ -53,6 +58,7 @@ NAMES: dict[str, Any] = {
     "empty_cuda": _guards._empty_strided_cuda,
     "empty_in_huge_pages": empty_in_huge_pages,
     "view": _guards._reinterpret_tensor,
+    "alias": alias,
     "restrided": restrided,
     "for_chunks": for_chunks,
     "on_device": on_device,

@@ -24,7 +24,7 @@ from meshfuse.frontend.aot import Settings
 from meshfuse.frontend.jit import graphs, retracing
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
-from meshfuse.frontend.patches import dtensors_shown_as
+from meshfuse.frontend.patches import dtensors_shown_as, jit_patches
 from meshfuse.report import Report
 
 ENTRY_NAME = "jit_entry_"
@@ -129,7 +129,8 @@ class _Tracer:
 @contextlib.contextmanager
 def _settings(attempt: _Attempt, recorded: Recording) -> Iterator[None]:
     global_shapes = dtensors_shown_as(recorded.stand_in) if attempt.global_shapes else contextlib.nullcontext()
-    with dynamo.config.patch(_CONFIG | attempt.config()), dynamo.quietly(), recording(recorded), global_shapes:
+    config = dynamo.config.patch(_CONFIG | attempt.config())
+    with config, jit_patches(), global_shapes, dynamo.quietly(), recording(recorded):
         yield
 
 

@@ -58,7 +58,7 @@ class JitModule:
 
     def get_compiled_call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """Hugging Face's `generate` asks for this, and would otherwise hand the module to Inductor."""
-        return type(self).__call__
+        return self.__call__  # type: ignore[operator]
 
 
 def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
@@ -67,16 +67,20 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
     base = type(module)
     # The class's `forward`, since one that is set on the instance may be a wrapper of ours.
     compiled_forward = compile(types.MethodType(base.forward, module))
+    compiled_call = compile(module)
 
     @functools.wraps(base.forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return compiled_forward(*args, **kwargs)
 
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return compiled_call(*args, **kwargs)
+
     members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__call__": staticmethod(compile(module)),
+        "__call__": __call__,
         "forward": forward,
         "_compile": staticmethod(compile),
     }
