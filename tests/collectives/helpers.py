@@ -1,9 +1,15 @@
-"""Inputs that every rank can compute for every other, and the results they should give."""
+"""Inputs that every rank can compute for every other, the results they should give, and ways to see a fault."""
 
 import functools
+from datetime import timedelta
 
+import pytest
 import torch
+import torch.distributed as dist
 from ranks import on_ranks
+
+from meshfuse.collectives.direct import transport_for
+from meshfuse.errors import CollectiveError
 
 on_our_ranks = functools.partial(on_ranks, backends=["meshfuse"], seconds=60)
 on_both_devices = functools.partial(on_our_ranks, devices=["cpu", "cuda"], seconds=30)
@@ -51,3 +57,21 @@ def assert_same(actual, expected):
     if actual.dtype.is_floating_point and actual.dtype.itemsize == 1:
         actual, expected = actual.float(), expected.float()
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def hasty_group(world, seconds):
+    """A group with a short deadline, which starts to count only once the group is set up."""
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(1, device=world.device), group=group)
+    transport_for(group, world.device).window.finish()
+    group.set_timeout(timedelta(seconds=seconds))
+    return group
+
+
+def failure_of(call, world, group=None):
+    """The message. On a GPU a fault surfaces after the call, at the latest when the host waits."""
+    transport = transport_for(group or dist.group.WORLD, world.device)
+    with pytest.raises(CollectiveError) as caught:
+        call()
+        transport.window.finish()
+    return str(caught.value)

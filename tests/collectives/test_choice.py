@@ -9,6 +9,7 @@ import torch.distributed._functional_collectives as functional
 from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks
 
 from meshfuse import log
+from meshfuse.collectives import switches
 from meshfuse.collectives.direct import transport_for
 
 
@@ -49,6 +50,35 @@ def test_one_ranks_switch_moves_all_to_net(world, log_file, monkeypatch):
     monkeypatch.setenv(switch, "1" if world.rank == 1 else "0")
     assert_works_on_net(world, dist.new_group())
     assert f"because on rank 1, {switch} is set" in log_file.read_text()
+
+
+@pytest.fixture
+def nccl_file(monkeypatch, tmp_path):
+    for variable in ("NCCL_SHM_DISABLE", "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    return tmp_path / "nccl.conf"
+
+
+@pytest.mark.parametrize(
+    ("variable", "is_off", "turning_off", "leaving_on"),
+    [
+        ("NCCL_SHM_DISABLE", switches.shm_is_off, ["1", " 1", "01", "0x1", "+1", "1x"], ["", "0", "00", "2", "false"]),
+        ("NCCL_P2P_DISABLE", switches.p2p_is_off, ["1", "1 ", "0X01"], ["", "0 ", "-1", "10", "true"]),
+        ("NCCL_P2P_LEVEL", switches.p2p_is_off, ["LOC", "0", "0x0"], ["", "NVL", "SYS", "loc", "1", " 0"]),
+    ],
+)
+def test_switches_are_read_as_nccl_reads_them(variable, is_off, turning_off, leaving_on, monkeypatch, nccl_file):
+    for value in turning_off + leaving_on:
+        monkeypatch.setenv(variable, value)
+        assert bool(is_off()) == (value in turning_off), repr(value)
+
+
+def test_nccls_file_counts_where_the_environment_is_silent(monkeypatch, nccl_file):
+    nccl_file.write_text("#NCCL_SHM_DISABLE=1\nNCCL_P2P_LEVEL=LOC\n")
+    assert (switches.shm_is_off(), switches.p2p_is_off()) == (None, "NCCL_P2P_LEVEL is LOC")
+    monkeypatch.setenv("NCCL_P2P_LEVEL", "NVL")
+    assert switches.p2p_is_off() is None
 
 
 @on_our_ranks(3, 3)

@@ -1,5 +1,7 @@
 import contextlib
+import itertools
 import os
+import re
 import signal
 import threading
 import time
@@ -9,29 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.helpers import on_both_devices, on_our_ranks
+from collectives.helpers import failure_of, hasty_group, on_both_devices, on_our_ranks
 
 from meshfuse.collectives.direct import transport_for
+from meshfuse.collectives.reductions import FLOAT8S, FLOATS, INTEGERS
 from meshfuse.errors import CollectiveError
-
-
-def hasty_group(world, seconds):
-    """A group with a short deadline, which starts to count only once the group is set up."""
-    dist.barrier()
-    group = dist.new_group(timeout=timedelta(seconds=seconds))
-    dist.all_reduce(torch.ones(1, device=world.device), group=group)
-    transport_for(group, world.device).window.finish()
-    return group
-
-
-def failure_of(call, world, group=None):
-    """The message. On a GPU a fault surfaces after the call, at the latest when the host waits."""
-    transport = transport_for(group or dist.group.WORLD, world.device)
-    with pytest.raises(CollectiveError) as caught:
-        call()
-        transport.window.finish()
-    return str(caught.value)
-
 
 DISAGREEMENTS = {
     "count": (lambda x: dist.all_reduce(x[:5]), "all_reduce(sum, float32, 5 elements)"),
@@ -59,6 +43,43 @@ def test_every_rank_hears_what_each_one_called(world, transport, difference):
     elif world.rank == 0:
         assert tensor.isnan().all()
     assert "can no longer be used" in failure_of(lambda: dist.all_reduce(tensor), world)
+
+
+def assert_dtypes_are_named(world, dtypes, collective):
+    group = dist.new_group()
+    tensor = torch.zeros(4, device=world.device).to(dtypes[world.rank])
+    message = failure_of(lambda: collective(tensor, group), world, group)
+    for rank, dtype in enumerate(dtypes):
+        assert re.search(rf"rank {rank} called .*\b{str(dtype).removeprefix('torch.')}, ", message)
+    world.store.set(f"{group.group_name}/{world.rank}", "")
+    world.store.wait([f"{group.group_name}/{1 - world.rank}"])
+    dist.destroy_process_group(group)
+
+
+@on_both_devices(most=2, seconds=120)
+def test_every_pair_of_dtypes_is_told_apart(world):
+    def all_reduce(tensor, group):  # torch.distributed would turn complex numbers into reals
+        transport_for(group, world.device).all_reduce(tensor, tensor)
+
+    dtypes = [*sorted(FLOAT8S, key=str), *FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
+    for pair in itertools.combinations(dtypes, 2):
+        assert_dtypes_are_named(world, pair, all_reduce)
+
+
+@on_both_devices(most=2)
+def test_float8_is_not_mistaken_for_the_float32_that_it_travels_as(world):
+    collectives = [
+        lambda tensor, group: dist.all_reduce(tensor, group=group),
+        lambda tensor, group: dist.reduce(tensor, 0, group=group),
+        lambda tensor, group: transport_for(group, world.device).reduce_scatter(tensor[:2].clone(), tensor),
+        lambda tensor, group: transport_for(group, world.device).share(tensor),
+    ]
+    for collective in collectives:
+        assert_dtypes_are_named(world, (torch.float8_e4m3fn, torch.float32), collective)
+
+    transport, tensor = transport_for(dist.group.WORLD, world.device), torch.ones(4, device=world.device)
+    with pytest.raises(ValueError, match="float8_e5m2"):
+        transport.all_reduce(tensor, tensor.to(torch.float8_e5m2))
 
 
 @on_our_ranks(3)
@@ -115,6 +136,23 @@ def test_making_a_group_has_a_deadline(world):
         with pytest.raises(CollectiveError, match=r"rank 1 did not join group 1 within 0\.2 s"):
             dist.new_group(timeout=timedelta(seconds=0.2))
     dist.barrier()
+
+
+@on_our_ranks(3, 3, killed_rank=2)
+def test_making_a_group_does_not_wait_for_a_killed_rank(world):
+    dist.barrier()
+    if world.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(CollectiveError, match="rank 2 died"):
+        dist.new_group()
+
+
+@on_our_ranks(devices=["cuda"], killed_rank=0)
+def test_a_kernel_does_not_wait_for_a_killed_peer(world, transport):
+    dist.barrier()
+    if world.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert "rank 0 died" in failure_of(lambda: dist.all_reduce(torch.ones(2, device=world.device)), world)
 
 
 @on_our_ranks(killed_rank=0)

@@ -2,20 +2,18 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from collectives.launchers import LAUNCHERS, ROOT, run_python
 from ranks import on_ranks
 
 import meshfuse
+from meshfuse.collectives.direct import transport_for
 from meshfuse.collectives.launch import Job, find_job
 from meshfuse.errors import CollectiveError
-
-ROOT = Path(__file__).parents[2]
 
 TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}
 OPEN_MPI = {
@@ -35,30 +33,16 @@ SRUN = {
     "SLURM_STEP_ID": "0",
 }
 
-LAUNCHERS = {
-    "python": (1, []),
-    "torchrun": (2, [sys.executable, "-mtorch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"]),
-    "mpirun": (3, ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]),
-}
-
-
-def run_python(source, launcher=()):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "PET_LOCAL_ADDR": "127.0.0.1"}
-    result = subprocess.run(
-        [*launcher, sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
 
 @pytest.mark.parametrize("name", LAUNCHERS)
-def test_the_manuals_example_runs(name):
+def test_the_manuals_example_runs_and_joins_again(name):
     size, launcher = LAUNCHERS[name]
     if name == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL)[1]
-    checks = "assert meshfuse.init() == mesh and dist.get_backend() == 'meshfuse'"
-    assert run_python(example + checks, launcher).count(f"[{size}.0, {size}.0]") == size
+    checks = "assert meshfuse.init() == mesh and dist.get_backend() == 'meshfuse'\n"
+    leave = "dist.barrier(); dist.destroy_process_group(); del mesh\n"
+    assert run_python((example + checks + leave) * 2, launcher).count(f"[{size}.0, {size}.0]") == 2 * size
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
@@ -84,6 +68,31 @@ else:
         print(error)
 """
     assert "rank 0 left the group" in run_python(source, LAUNCHERS["torchrun"][1])
+
+
+def test_mpich_ranks_meet_through_wrappers(monkeypatch, tmp_path):
+    source = """
+import torch, torch.distributed as dist, meshfuse
+x = torch.ones(1, device=meshfuse.init().device_type)
+dist.all_reduce(x)
+print(x.item())
+"""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    # As mpirun would, a shell starts the ranks. Rank 1 is behind two more shells.
+    mpirun = """
+place() { echo PMI_SIZE=2 MPI_LOCALNRANKS=2 PMI_RANK=$1 MPI_LOCALRANKID=$1; }
+wrapper='"$@"; exit'
+env $(place 0) "$@" &
+env $(place 1) sh -c "$wrapper" - sh -c "$wrapper" - "$@" && wait $!
+"""
+    assert run_python(source, ["sh", "-c", mpirun, "-"]).count("2.0") == 2
+
+
+@on_ranks(most=2, backends=["meshfuse"])
+def test_python_need_not_have_memfd_create(world, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert transport_for(dist.new_group(), world.device) is not None
+    dist.barrier()
 
 
 def test_registering_loads_no_compiler():

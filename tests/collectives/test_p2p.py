@@ -1,6 +1,7 @@
 """What is particular to GPUs. The tests that P2P shares with SHM are in the other files."""
 
 import ctypes
+import itertools
 
 import pytest
 import torch
@@ -52,6 +53,79 @@ def test_a_cuda_graph_replays_collectives(world, transport):
         assert_same(result, reduced(tensors))
         dist.all_reduce(input)
         assert_same(input, reduced(tensors))
+
+
+def hold_up(cycles=2_000_000):
+    """Keep the current stream busy, so that what follows is queued before it starts."""
+    torch.cuda._sleep(cycles)
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph
+
+
+@on_gpus
+def test_replays_and_other_collectives_take_turns(world, transport):
+    tensors = [torch.empty(1 << 20, device=world.device) for _ in range(4)]
+    dist.all_reduce(tensors[0].zero_())
+
+    def reduce_and_share():
+        dist.all_reduce(tensors[0], async_op=True).wait()
+        terms = transport.share(tensors[1])
+        hold_up()
+        torch.add(*terms, out=tensors[1])
+
+    first = captured(reduce_and_share)
+    second = captured(lambda: dist.all_reduce(tensors[2]))
+    steps = [first.replay, second.replay, lambda: dist.all_reduce(tensors[3], async_op=True)]
+    streams = [torch.cuda.Stream() for _ in steps]
+    for order in itertools.permutations(steps):
+        for number, tensor in enumerate(tensors):
+            tensor.fill_(10**number)
+        hold_up()
+        for stream, step in zip(streams, order):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                hold_up(1 + 4_000_000 * (stream == streams[world.rank]))
+                step()
+        torch.cuda.synchronize()
+        assert [tensor.unique().tolist() for tensor in tensors] == [[2], [20], [200], [2000]]
+    dist.barrier()
+
+
+@on_gpus
+def test_a_first_capture_comes_after_a_collective_that_is_still_queued(world, transport):
+    early, late = torch.ones(1000, device=world.device), torch.full([1000], 10.0, device=world.device)
+    dist.all_reduce(torch.zeros_like(early))
+    hold_up(1 + 400_000_000 * world.rank)
+    dist.all_reduce(early)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()  # unlike `torch.cuda.graph`, this does not wait for the device
+        dist.all_reduce(late)
+        graph.capture_end()
+        graph.replay()
+    torch.cuda.synchronize()
+    assert (early.unique().tolist(), late.unique().tolist()) == ([2], [20])
+
+
+@on_gpus
+def test_abort_does_not_wait_for_the_stream(world, transport):
+    tensor = torch.ones(2, device=world.device)
+    dist.all_reduce(tensor)
+    dist.barrier()
+    if world.rank == 0:
+        hold_up(3_000_000_000)
+        dist.all_reduce(tensor)
+        dist.group.WORLD.abort()
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        assert tensor.isnan().all()
+        world.store.set("aborted", "")
+    world.store.wait(["aborted"])
 
 
 @on_gpus

@@ -103,6 +103,35 @@ def test_each_axis_of_a_mesh_is_a_group_of_ours(world):
         assert transport_for(mesh.get_group(axis), world.device).size == 2
 
 
+@on_both_devices(most=3)
+def test_a_group_splits_into_groups_of_ours(world):
+    members, tensors = [world.size - 1, 0], inputs(world, 3)
+    for _ in range(2):  # under the same name
+        group = dist.group.WORLD.split_group(members, group_name="ends")
+        assert (group is None) == (world.rank not in members)
+        if group is not None:
+            assert (group.group_name, group.rank()) == ("ends", members.index(world.rank))
+            assert transport_for(group, world.device).size == 2
+            tensor = mine(world, tensors)
+            dist.all_reduce(tensor, group=group)
+            assert_same(tensor, reduced([tensors[rank] for rank in members]))
+            assert group.split_group([group.rank()]).size() == 1
+            group.barrier().wait()
+            group.shutdown()
+    with pytest.raises(ValueError, match="distinct ranks from 0 to"):
+        dist.group.WORLD.split_group([0, world.size])
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 16), reason="older versions split only a group that is bound to a GPU")
+@on_our_ranks(3, 3)
+def test_torchs_split_group(world):
+    group, tensor = dist.split_group(split_ranks=[[0, 2], [1]]), torch.tensor([world.rank + 1])
+    dist.all_reduce(tensor, group=group)
+    assert tensor.item() == (2 if world.rank == 1 else 4)
+    assert transport_for(group, world.device) is not None
+    dist.barrier()
+
+
 @on_our_ranks(most=2)
 def test_sparse_tensors_and_shorthands_go_to_gloo(world):
     sparse = torch.eye(2)[world.rank].to_sparse()

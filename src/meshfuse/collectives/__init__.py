@@ -8,11 +8,16 @@ net.py         Gloo and NCCL, for everything else
 direct.py      a group's transport, for callers that skip torch.distributed
 channel.py     the collectives of compiled programs, on any process group
 launch.py      finding the other ranks
+keys.py        gathering in the store, under keys that no earlier group has used
+presence.py    waiting there, and noticing a rank that will never come
+roll.py        the meetings that ranks hold there after each trace
 """
 
 from typing import Any
 
 import torch.distributed as dist
+
+from meshfuse import log
 
 BACKEND = "meshfuse"
 
@@ -23,7 +28,12 @@ def register() -> None:
 
 
 def _create_group(options: Any, nccl_options: Any) -> dist.ProcessGroup:
-    # Imported here because it loads LLVM, which `import meshfuse` should not pay for.
+    # Imported here because the group loads LLVM, which `import meshfuse` should not pay for.
     from meshfuse.collectives.group import MeshfuseGroup
+    from meshfuse.collectives.team import Team
 
-    return MeshfuseGroup(options, nccl_options)
+    if not options.global_ranks_in_group:  # the default group
+        log.announce(options.group_rank)
+    ranks = options.global_ranks_in_group or range(options.group_size)
+    team = Team(options.group_id, options.group_rank, ranks, options.store, options.timeout)
+    return MeshfuseGroup(team, nccl_options)

@@ -23,6 +23,8 @@ _DTYPES = (None, *sorted({value for value in vars(torch).values() if isinstance(
 
 @functools.cache
 def encode(kind: str, dtype: torch.dtype | None = None, op: str | None = None, root: int | None = None) -> int:
+    if op not in _OPS:
+        raise ValueError(f"unknown reduction {op!r}; choose one of {', '.join(OPS)}")
     root_field = 0 if root is None else root + 1
     return _KINDS.index(kind) | _DTYPES.index(dtype) << 8 | _OPS.index(op) << 16 | root_field << 24
 
@@ -59,6 +61,10 @@ def stranded(call: Call, reasons: Mapping[int, str]) -> CollectiveError:
 
 def late(seconds: float, last_call: Call) -> str:
     return f"did not arrive within {seconds:g} s; it last called {describe(last_call)}"
+
+
+def unfinished(seconds: float) -> CollectiveError:
+    return CollectiveError(f"the operation did not finish within {seconds:g} s")
 
 
 def unusable(failure: str) -> CollectiveError:

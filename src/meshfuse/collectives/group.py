@@ -1,8 +1,10 @@
 """The "meshfuse" process group: it chooses a transport for each device, and sends every call there."""
 
 import atexit
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshfuse import log
-from meshfuse.collectives import BACKEND, net, operations
+from meshfuse.collectives import BACKEND, net, operations, switches
+from meshfuse.collectives.presence import Reasons
 from meshfuse.collectives.shm.mailbox import Mailbox
 from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.shm.window import SharedWindow
@@ -57,17 +60,10 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
 
 @untraced
 class MeshfuseGroup(dist.ProcessGroup):
-    def __init__(self, options: Any, nccl_options: Any) -> None:
-        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
-        if not options.global_ranks_in_group:  # the default group
-            log.announce(options.group_rank)
-        self._team = Team(
-            name=options.group_id,
-            rank=options.group_rank,
-            global_ranks=tuple(options.global_ranks_in_group or range(options.group_size)),
-            store=options.store,
-            timeout=options.timeout.total_seconds(),
-        )
+    def __init__(self, team: Team, nccl_options: Any) -> None:
+        super().__init__(team.rank, team.size)  # type: ignore[call-arg]
+        self._team = team
+        self.segment: Segment | None = None
         self._mailbox: Mailbox | None = None
         self._shm = self._choose(_CPU, self._connect_shm, "Gloo")
         self._p2p: Transport | None = None
@@ -122,11 +118,15 @@ class MeshfuseGroup(dist.ProcessGroup):
         "reduce_scatter_tensor_coalesced", operations.reduce_scatter_coalesced
     )
 
-    def barrier(self, opts: Any = None) -> dist.Work:
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:  # type: ignore[override]
         """The hosts meet, each after its own work on the GPU is done, as with NCCL."""
-        opts = opts or dist.BarrierOptions()
+        if not isinstance(opts, dist.BarrierOptions):
+            timeout, opts = opts or timeout, dist.BarrierOptions()
+            opts.timeout = timeout or opts.timeout
+        # torch says "the group's timeout" with a negative one.
+        seconds = opts.timeout.total_seconds() if opts.timeout > timedelta(0) else None
         if self._p2p:
-            self._p2p.window.finish()
+            self._p2p.window.finish(seconds or math.inf)
         elif self._has_tried_p2p:
             torch.cuda.synchronize()
 
@@ -137,7 +137,7 @@ class MeshfuseGroup(dist.ProcessGroup):
             return self.net.barrier(opts)
 
         def job() -> list[Tensor]:
-            shm.barrier()
+            shm.barrier(seconds)
             return []
 
         return shm.window.submit(job, [])
@@ -157,6 +157,42 @@ class MeshfuseGroup(dist.ProcessGroup):
             return self._mailbox.recv(*tensors, sender=None, tag=tag)
         return self.net.recv_anysource(tensors, tag)
 
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "MeshfuseGroup | None":
+        """A group of some of this one's ranks, or None on the others. Like this one it serves every device."""
+        parent, ranks = self._team, list(ranks)
+        if not ranks or len(set(ranks) & set(range(parent.size))) != len(ranks):
+            raise ValueError(f"split_group needs distinct ranks from 0 to {parent.size - 1}, but got {ranks}")
+        if parent.rank not in ranks:
+            return None
+        name = group_name or f"{parent.name}:split:{ranks}"
+        store = dist.PrefixStore(f"split/{name}/{ranks[0]}", parent.store)
+        global_ranks = [parent.global_ranks[rank] for rank in ranks]
+        team = Team(name, ranks.index(parent.rank), global_ranks, store, timeout or parent.read_timeout())
+        is_for_nccl = dist.is_nccl_available() and isinstance(opts, dist.ProcessGroupNCCL.Options)
+        group = MeshfuseGroup(team, opts if is_for_nccl else None)
+        group._set_group_name(name)  # type: ignore[arg-type]
+        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group
+
+    splitGroup = split_group  # what C++ calls
+
+    def obstacles(self) -> Reasons:
+        """The peers that SHM shows to have stopped, or to be in a collective that this rank has not begun."""
+        return self._shm.window.obstacles() if self._shm else {}  # type: ignore[attr-defined]
+
+    def give_up(self, error: BaseException) -> None:
+        """Break the group, and tell the peers that wait on SHM or P2P why."""
+        for transport in filter(None, (self._p2p, self._shm)):
+            transport.window.fail(error)
+
     def get_group_store(self) -> dist.Store:
         return self._team.store
 
@@ -168,15 +204,15 @@ class MeshfuseGroup(dist.ProcessGroup):
         self.net.shutdown()
 
     def abort(self) -> None:
-        self._close()
+        self._close(is_patient=False)
         self.net.abort()
 
-    def _close(self) -> None:
+    def _close(self, is_patient: bool = True) -> None:
         atexit.unregister(self._close)
         if os.getpid() != self._process_id:
             return  # a forked child is exiting, and the rank goes on
         for transport in filter(None, (self._p2p, self._shm)):
-            transport.window.close()
+            transport.window.close(is_patient)
         if self._mailbox:
             self._mailbox.close()
 
@@ -191,15 +227,17 @@ class MeshfuseGroup(dist.ProcessGroup):
         return transport
 
     def _connect_shm(self) -> Transport:
-        self._team.require_one_machine("shm", "NCCL_SHM_DISABLE")
-        segment = Segment(self._team)
+        self._team.require("shm/switch", switches.shm_is_off())
+        self._team.require_one_machine("shm")
+        segment = self.segment = Segment(self._team)
         self._mailbox = Mailbox(segment)
         return Transport(self._team, SharedWindow(segment))
 
     def _connect_p2p(self, device: torch.device) -> Transport:
-        self._team.require_one_machine("p2p", "NCCL_P2P_DISABLE")
+        self._team.require("p2p/switch", switches.p2p_is_off())
+        self._team.require_one_machine("p2p")
         self._team.require("p2p/vendor", "the GPU is not NVIDIA's" if torch.version.hip else None)
         # Imported here because only CUDA builds of torch come with cuda.bindings.
         from meshfuse.collectives.p2p.connect import connect
 
-        return connect(self._team, device)
+        return connect(self._team, device, self.segment)

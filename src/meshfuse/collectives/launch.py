@@ -1,5 +1,6 @@
 """Joining the job that torchrun, mpirun or srun started."""
 
+import functools
 import os
 import re
 import tempfile
@@ -54,10 +55,22 @@ def _join(job: Job | None) -> None:
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(job.local_rank % torch.cuda.device_count())
-    dist.init_process_group(BACKEND, init_method=job.url, rank=job.rank, world_size=job.size)
+    store = _store_of(job, _chosen_address(os.environ))
+    dist.init_process_group(BACKEND, store=store, rank=job.rank, world_size=job.size)
     logger.info("joined %d ranks started by %s, through %s", job.size, job.launcher, job.url)
     if job.launcher == "mpirun" and len(os.sched_getaffinity(0)) == 1 and os.cpu_count() != 1:
         logger.warning("mpirun bound this rank to one core, which starves threaded kernels; pass --bind-to none")
+
+
+@functools.cache
+def _store_of(job: Job, address: str | None) -> dist.Store:
+    """The same store for every join. A new one could find the old one's file or server just before it goes.
+
+    `address` is where "env://" points.
+    """
+    store, _, _ = next(dist.rendezvous(job.url, job.rank, job.size, timeout=dist.default_pg_timeout))
+    store.set_timeout(dist.default_pg_timeout)
+    return dist.PrefixStore(BACKEND, store)
 
 
 def _torchrun(env: Environment) -> Job | None:
@@ -87,8 +100,28 @@ def _mpich(env: Environment) -> Job | None:
     url = _chosen_address(env)
     if url is None:
         _require_one_machine(size, _number(env, "MPI_LOCALNRANKS"))
-        url = _file_url(_private_folder(), str(os.getppid()))
+        url = _file_url(_private_folder(), _mpich_launcher())
     return Job("mpirun", rank, size, _number(env, "MPI_LOCALRANKID"), url)
+
+
+def _mpich_launcher() -> str:
+    """The number and start time of the process that started this machine's ranks, since MPICH names no job.
+
+    Wrappers such as scripts and `uv run` may lie in between. They were started with a rank's variables, and it was not.
+    """
+    process = os.getppid()
+    while process:
+        folder = Path(f"/proc/{process}")
+        fields = (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
+        parent, start_time = fields[1], fields[19]
+        try:
+            variables = (folder / "environ").read_bytes().split(b"\0")
+        except PermissionError:  # another user's process is no wrapper of ours
+            variables = []
+        if not any(variable.startswith(b"MPI_LOCALRANKID=") for variable in variables):
+            return f"{process}.{start_time}"
+        process = int(parent)
+    raise CollectiveError("mpirun is outside this rank's container, so the ranks cannot meet: set MASTER_ADDR")
 
 
 def _srun(env: Environment) -> Job | None:

@@ -1,6 +1,5 @@
 """The NET transport: torch's own backends, which know every network. On ROCm, torch's NCCL is RCCL."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,8 +12,11 @@ _Type = dist.ProcessGroup.BackendType
 
 def connect(team: Team, group: dist.ProcessGroup, nccl_options: Any) -> dist.ProcessGroup:
     """A stock group of the same ranks. Its backends also serve whatever `group` does not override."""
-    timeout = timedelta(seconds=team.timeout)
+    timeout = team.read_timeout()
     gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", team.store), team.rank, team.size, timeout)
+    # Every way that torch has to change a group's timeout changes Gloo's, and some never reach the group itself.
+    gloo_options = gloo.options
+    team.read_timeout = lambda: gloo_options._timeout
     backends: list[tuple[str, Any, Any]] = [("cpu", _Type.GLOO, gloo)]
 
     if torch.cuda.is_available():

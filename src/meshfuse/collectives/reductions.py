@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from meshfuse.collectives.call import OPS
-
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 # These are widened to float32 before they are sent, so the kernels need not know their formats.
@@ -28,8 +26,6 @@ class Reduction:
 
 
 def reduction_for(dtype: torch.dtype, op: str) -> Reduction:
-    if op not in OPS:
-        raise ValueError(f"unknown reduction {op!r}; choose one of {', '.join(OPS)}")
     if dtype in INTEGERS or (dtype in FLOATS and op not in _BITWISE):
         return Reduction(dtype, op)
     if dtype == torch.bool and op != "avg":

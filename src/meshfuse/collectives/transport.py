@@ -41,16 +41,14 @@ class Transport:
         self._views: dict[tuple[int, torch.dtype, torch.Size], tuple[Tensor, ...]] = {}
 
     def all_reduce(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
-        dtype = input.dtype
-        if dtype in FLOAT8S:
-            _through_float32(self.all_reduce, output, input, op)
-            return
-        kernel = self._kernel(dtype, op)
         call = self._begin("all_reduce", input, op)
-        source = target = input.data_ptr()
         if output is not input:
             self._check_like(output, input, input.numel())
-            target = output.data_ptr()
+        _widening(self._all_reduce, call, output, input, op)
+
+    def _all_reduce(self, call: Call, output: Tensor, input: Tensor, op: str) -> None:
+        kernel = self._kernel(input.dtype, op)
+        source, target = input.data_ptr(), output.data_ptr()
         total = input.nbytes
 
         with self.window as window:
@@ -79,12 +77,12 @@ class Transport:
 
     def reduce(self, output: Tensor, input: Tensor, op: str, root: int) -> None:
         """Only the root's output is written."""
-        if input.dtype in FLOAT8S:
-            _through_float32(self.reduce, output, input, op, root)
-            return
-        kernel = self._kernel(input.dtype, op)
         call = self._begin("reduce", input, op, root)
         self._check_like(output, input, input.numel())
+        _widening(functools.partial(self._reduce, root=root), call, output, input, op)
+
+    def _reduce(self, call: Call, output: Tensor, input: Tensor, op: str, root: int) -> None:
+        kernel = self._kernel(input.dtype, op)
         source, target = input.data_ptr(), output.data_ptr()
 
         with self.window as window:
@@ -94,13 +92,13 @@ class Transport:
                     window.combine(kernel, target + offset, source + offset, nbytes)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str = "sum") -> None:
-        if input.dtype in FLOAT8S:
-            _through_float32(self.reduce_scatter, output, input, op)
-            return
-        kernel = self._kernel(input.dtype, op)
         call = self._begin("reduce_scatter", input, op)
         self._check_addressable(output)
         self._check_like(input, output, output.numel() * self.size)
+        _widening(self._reduce_scatter, call, output, input, op)
+
+    def _reduce_scatter(self, call: Call, output: Tensor, input: Tensor, op: str) -> None:
+        kernel = self._kernel(input.dtype, op)
         source, target, part = input.data_ptr(), output.data_ptr(), output.nbytes
 
         with self.window as window:
@@ -180,9 +178,12 @@ class Transport:
             longest = max(map(max, sent)) * input.itemsize
             self._exchange(call, _split(output, output_counts), _split(input, input_counts), longest)
 
-    def barrier(self) -> None:
+    def barrier(self, timeout: float | None = None) -> None:
+        """`timeout`, in seconds, replaces the group's."""
         with self.window as window:
+            window.timeout = timeout
             window.publish((encode("barrier"), NO_COUNT), *NOTHING)
+            window.timeout = None
 
     def share(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Every rank's `tensor` in rank order, as views of the window, aligned to 64 bytes.
@@ -191,21 +192,23 @@ class Transport:
         `one_step_limit` bytes this is the first half of a summing `all_reduce`, which a peer may call instead.
         """
         nbytes = tensor.nbytes
-        call = (
-            self._begin("all_reduce", tensor, "sum") if nbytes <= self.one_step_limit else self._begin("share", tensor)
-        )
+        is_half_a_sum = nbytes <= self.one_step_limit and tensor.dtype not in FLOAT8S
+        call = self._begin("all_reduce", tensor, "sum") if is_half_a_sum else self._begin("share", tensor)
         if nbytes > self.share_limit:
             raise ValueError(f"share takes at most {self.share_limit} bytes, but the tensor has {nbytes}")
         with self.window as window:
             window.publish(call, tensor.data_ptr(), nbytes)
             slots = window.published()
+            if window.has_graphs:  # a collective on another stream would not wait for the caller to read the window
+                slots = torch.stack([slot[: _round_up(nbytes, _ALIGNMENT)] for slot in slots]).unbind()
+                return _viewed_like(tensor, slots)
 
         key = id(slots), tensor.dtype, tensor.shape
         views = self._views.get(key)
         if views is None:
             if len(self._views) >= _MOST_CACHED_VIEWS:
                 self._views.clear()
-            views = self._views[key] = tuple(slot[:nbytes].view(tensor.dtype).view(tensor.shape) for slot in slots)
+            views = self._views[key] = _viewed_like(tensor, slots)
         return views
 
     def _all_reduce_in_slices(self, call: Call, kernel: Any, target: int, source: int, total: int) -> None:
@@ -294,11 +297,19 @@ def _split(tensor: Tensor, counts: Sequence[int]) -> list[Piece]:
     return list(zip(accumulate(lengths, initial=tensor.data_ptr()), lengths))
 
 
+def _viewed_like(tensor: Tensor, slots: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(slot[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) for slot in slots)
+
+
 def _round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
-def _through_float32(collective: Callable[..., None], output: Tensor, input: Tensor, *arguments: Any) -> None:
+def _widening(reduction: Callable[..., None], call: Call, output: Tensor, input: Tensor, op: str) -> None:
+    """Run a reduction. Float8 travels as float32, while `call` still names the dtype that the ranks must compare."""
+    if input.dtype not in FLOAT8S:
+        reduction(call, output, input, op)
+        return
     wide = output.float()
-    collective(wide, input.float(), *arguments)
+    reduction(call, wide, input.float(), op)
     output.copy_(wide)

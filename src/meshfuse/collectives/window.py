@@ -1,5 +1,6 @@
 """What a device must offer for the algorithms in `transport.py` to run on it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -31,6 +32,8 @@ class Window(Protocol):
     publish_limit: int  # bytes in one step of a longer message
     deal_limit: int  # bytes for each rank in one step
     one_shot_limit: int  # bytes up to which each of three or more ranks should sum everything itself
+    timeout: float | None  # seconds that a step may wait, in place of the group's timeout
+    has_graphs: bool  # whether collectives may run that Python does not see, and overwrite `published`
 
     def __enter__(self) -> "Window": ...
 
@@ -60,7 +63,11 @@ class Window(Protocol):
     def check(self) -> None:
         """Raise if the group is known to be broken."""
 
-    def finish(self) -> None:
-        """Wait for every collective that this rank has begun, then `check`."""
+    def fail(self, error: BaseException) -> None:
+        """Break the group."""
 
-    def close(self) -> None: ...
+    def finish(self, seconds: float = math.inf) -> None:
+        """Wait for every collective that this rank has begun, then `check`. A GPU's stream gets `seconds`."""
+
+    def close(self, is_patient: bool = True) -> None:
+        """If patient, give the collectives that are queued on a GPU a moment to finish."""

@@ -1,16 +1,29 @@
 """The handles that torch.distributed returns for an operation."""
 
 import concurrent.futures
+import time
 from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from meshfuse.collectives.call import unfinished
 from meshfuse.collectives.untraced import untraced
-from meshfuse.errors import CollectiveError
 
 Promise = concurrent.futures.Future[list[torch.Tensor]]
+
+_POLL_SECONDS = 0.0002
+
+
+def poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    """Whether it was done in time. Polling a GPU, unlike `synchronize`, can be interrupted by Ctrl-C."""
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 @untraced
@@ -43,14 +56,16 @@ class HostWork(dist.Work):
         super().__init__()
         self.promise = Promise()
         self.sender: int | None = None
+        self.awaited_since: float | None = None  # by a caller that has no deadline of its own
         self._lend_a_hand = lend_a_hand
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         # torch says "no timeout" with a zero.
         if not timeout:
+            self.awaited_since = time.monotonic()
             self._lend_a_hand(self.promise)
         elif concurrent.futures.wait([self.promise], timeout.total_seconds()).not_done:
-            raise CollectiveError(f"the operation did not finish within {timeout.total_seconds():g} s")
+            raise unfinished(timeout.total_seconds())
         self.promise.result()
         return True
 
@@ -61,6 +76,7 @@ class HostWork(dist.Work):
         return self.promise.result()
 
     def get_future(self) -> torch.futures.Future:
+        self.awaited_since = time.monotonic()
         done: torch.futures.Future = torch.futures.Future()
         self.promise.add_done_callback(done.set_result)
         # Raising in a callback, unlike `set_exception`, gives an error that C++ callers such as DDP can see.
@@ -86,6 +102,10 @@ class StreamWork(dist.Work):
         self._future.set_result(outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """With a timeout the host waits too, as it does with NCCL."""
+        seconds = timeout.total_seconds() if timeout else 0
+        if seconds and not torch.cuda.is_current_stream_capturing() and not poll(self._event.query, seconds):
+            raise unfinished(seconds)
         self._check()
         torch.cuda.current_stream(self._device).wait_event(self._event)
         return True

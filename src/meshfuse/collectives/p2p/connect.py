@@ -1,13 +1,13 @@
 """Sets up P2P and proves that it works, since drivers advertise peer access that then hangs or loses writes."""
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 
 from meshfuse.collectives.p2p.gpu import Gpu
 from meshfuse.collectives.p2p.kernels import MOST_RANKS
 from meshfuse.collectives.p2p.window import PeerWindow
+from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.team import Team, Unavailable
 from meshfuse.collectives.transport import Transport
 
@@ -15,7 +15,7 @@ _SELF_TEST_SECONDS = 10
 _SELF_TEST_ELEMENTS = 1 << 16
 
 
-def connect(team: Team, device: torch.device) -> Transport:
+def connect(team: Team, device: torch.device, segment: Segment | None) -> Transport:
     """Raises `Unavailable` on every rank or on none."""
     if team.size > MOST_RANKS:
         raise Unavailable(f"P2P serves at most {MOST_RANKS} ranks")
@@ -24,33 +24,24 @@ def connect(team: Team, device: torch.device) -> Transport:
     is_old = torch.cuda.get_device_capability(device) < (8, 0)
     team.require("p2p/architecture", "the GPU is older than sm_80" if is_old else None)
 
+    # The driver, NVRTC and our own kernels all raise RuntimeError.
     with contextlib.ExitStack() as undo:
-        with _together(team, "allocating the window"):
+        with team.together("allocating the window", RuntimeError):
             window = PeerWindow(team, Gpu(device))
             undo.callback(window.close)
             exported = window.export()
         exports = team.exchange("p2p/handle", exported.hex())
-        with _together(team, "mapping the peers' windows"):
+        with team.together("mapping the peers' windows", RuntimeError):
             window.attach([bytes.fromhex(theirs) for theirs in exports])
         transport = Transport(team, window)
-        with _together(team, "the self-test"):
-            window.faults.timeout = _SELF_TEST_SECONDS
+        with team.together("the self-test", RuntimeError):
+            window.timeout = _SELF_TEST_SECONDS
             _self_test(transport)
         undo.pop_all()
 
-    window.faults.timeout = team.timeout
-    window.faults.watch()
+    window.timeout = None
+    window.faults.watch(segment)
     return transport
-
-
-@contextlib.contextmanager
-def _together(team: Team, activity: str) -> Iterator[None]:
-    objection = None
-    try:
-        yield
-    except RuntimeError as error:  # what the driver, NVRTC and our own kernels raise
-        objection = f"{activity} failed: {error}"
-    team.require(f"p2p/{activity}", objection)
 
 
 def _self_test(transport: Transport) -> None:

@@ -45,12 +45,12 @@ class Gpu:
         with self._current():
             return int(checked(driver.cuIpcOpenMemHandle(handle, flags)))
 
-    def pinned_zeros(self, nbytes: int) -> tuple[torch.Tensor, int]:
-        """Host memory, and the address by which kernels reach it."""
-        with torch.cuda.device(self.device):
-            memory = torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    def pinned_zeros(self, nbytes: int) -> tuple[int, int]:
+        """The addresses of host memory, for the host and for kernels. It is never freed: a kernel may be queued yet."""
         with self._current():
-            return memory, int(checked(driver.cuMemHostGetDevicePointer(memory.data_ptr(), 0)))
+            address = int(checked(driver.cuMemHostAlloc(nbytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
+            ctypes.memset(address, 0, nbytes)
+            return address, int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def view(self, address: int, nbytes: int) -> torch.Tensor:
         interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "strides": None, "version": 2}
@@ -68,6 +68,40 @@ class Gpu:
             checked(
                 driver.cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, handle, ctypes.addressof(arguments), 0)
             )
+
+    def capture_of(self, stream: torch.cuda.Stream) -> int | None:
+        """The number of the graph capture that the stream is part of."""
+        if not stream.cuda_stream:  # the default stream cannot be captured
+            return None
+        with self._current():
+            answer = driver.cuStreamGetCaptureInfo(driver.CUstream(stream.cuda_stream))
+        is_captured = checked(answer) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        return int(answer[2]) if is_captured else None
+
+    def create_event(self) -> Any:
+        """It is never destroyed, since a graph may refer to it."""
+        with self._current():
+            return checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def record(self, event: Any, stream: torch.cuda.Stream, is_captured: bool) -> None:
+        """If captured, every replay records the event, for work outside the graph to wait for."""
+        flags = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL) if is_captured else 0
+        with self._current():
+            checked(driver.cuEventRecordWithFlags(event, driver.CUstream(stream.cuda_stream), flags))
+
+    def wait(self, event: Any, stream: torch.cuda.Stream, is_captured: bool) -> None:
+        """If captured, every replay waits for the latest record before its launch."""
+        flags = int(driver.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL) if is_captured else 0
+        with self._current():
+            checked(driver.cuStreamWaitEvent(driver.CUstream(stream.cuda_stream), event, flags))
+
+    def has_happened(self, event: Any) -> bool:
+        with self._current():
+            answer = driver.cuEventQuery(event)
+        if answer[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        checked(answer)
+        return True
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

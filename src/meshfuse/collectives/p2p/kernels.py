@@ -41,12 +41,13 @@ class Fate(enum.IntEnum):
     LATE = 2
     QUIT = 3
     CANCELLED = 4
+    STOPPED = 5
 
 
 class Report(ctypes.Structure):
     _fields_ = (
-        *((name, _Word) for name in ("cancel", "is_filed", "code", "count")),
-        *((name, _PerRank) for name in ("fates", "codes", "counts")),
+        *((name, _Word) for name in ("cancel", "is_filed", "code", "count", "timeout_ns")),
+        *((name, _PerRank) for name in ("has_stopped", "fates", "codes", "counts")),
     )
 
 

@@ -21,13 +21,15 @@ struct Window {
 };
 static_assert(sizeof(Window) <= FIRST_INBOX, "the inboxes come after this");
 
-enum Fate : u64 { ARRIVED, DISAGREED, LATE, QUIT, CANCELLED };
+enum Fate : u64 { ARRIVED, DISAGREED, LATE, QUIT, CANCELLED, STOPPED };
 
 // In pinned host memory, where the host can look without waiting for the stream.
 struct Report {
   u64 cancel;  // written by the host
   u64 is_filed;
   u64 code, count;
+  u64 timeout_ns;
+  u64 has_stopped[MOST_RANKS];  // written by the host, for a peer that it knows will not come
   u64 fates[MOST_RANKS];
   u64 codes[MOST_RANKS];
   u64 counts[MOST_RANKS];
@@ -96,6 +98,7 @@ inline Fate meet(const Step& step, u64 peer, u64 stage) {
     if (spins % 1024 != 0) continue;
     Fate fate = ARRIVED;
     if (nanoseconds() > deadline) fate = LATE;
+    if (load_acquire(&step.report->has_stopped[peer])) fate = STOPPED;
     if (load_acquire(&own->has_quit[peer])) fate = QUIT;
     if (load_acquire(&own->is_broken) || load_acquire(&step.report->cancel)) fate = CANCELLED;
     // Look once more: a peer may arrive and then quit, and that is no fault.
@@ -119,6 +122,7 @@ inline void file_report(const Step& step, const Fate* fates) {
   }
   step.report->code = step.code;
   step.report->count = step.count;
+  step.report->timeout_ns = step.timeout_ns;
   store_release(&step.report->is_filed, 1);
 
   // If all arrived then each sees the disagreement for itself, which says more than that we quit.

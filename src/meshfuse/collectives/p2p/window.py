@@ -2,27 +2,26 @@
 
 import math
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from meshfuse.collectives.call import OPS, Call
+from meshfuse.collectives.call import OPS, Call, unfinished
 from meshfuse.collectives.p2p import kernels
 from meshfuse.collectives.p2p.faults import Faults
 from meshfuse.collectives.p2p.gpu import Gpu
 from meshfuse.collectives.p2p.kernels import BLOCKS, FIRST_INBOX, INBOX_BYTES, ONE_SHOT_BYTES, THREADS
+from meshfuse.collectives.p2p.order import Order
 from meshfuse.collectives.reductions import Reduction
 from meshfuse.collectives.team import Team
 from meshfuse.collectives.window import Job, Piece
-from meshfuse.collectives.work import StreamWork
+from meshfuse.collectives.work import StreamWork, poll
 from meshfuse.errors import CollectiveError
 
 # Collectives that are queued when the group is destroyed get this long before they are cancelled.
 _CLOSING_SECONDS = 2
-_POLL_SECONDS = 0.0002
 _BYTES_PER_BLOCK = 16 * THREADS
 
 
@@ -33,6 +32,8 @@ class PeerWindow:
 
     def __init__(self, team: Team, gpu: Gpu) -> None:
         self.device = gpu.device
+        self.timeout: float | None = None
+        self.has_graphs = False
         self.faults = Faults(team, gpu)
         self._team = team
         self._gpu = gpu
@@ -40,7 +41,7 @@ class PeerWindow:
         self._collect = gpu.load(kernels.step_source(), "collect")
 
         self._lock = threading.RLock()
-        self._stream = torch.cuda.current_stream(self.device)  # of the latest collective
+        self._order = Order(gpu)
         self._side_stream = torch.cuda.Stream(self.device, priority=-1)
 
         self._address = gpu.allocate_zeros(FIRST_INBOX + team.size * INBOX_BYTES)
@@ -58,25 +59,30 @@ class PeerWindow:
 
     def __enter__(self) -> "PeerWindow":
         self.check()
-        stream = torch.cuda.current_stream(self.device)
-        # A graph cannot depend on work outside it. torch synchronises the device before it begins a capture.
-        if stream != self._stream and _is_capturing(stream) == _is_capturing(self._stream):
-            stream.wait_stream(self._stream)
         self._lock.acquire()
-        self._stream = stream
+        try:
+            self._order.begin()
+        except BaseException:
+            self._lock.release()
+            raise
+        self.has_graphs = self._order.has_graphs
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self.faults.fail(error)
-        self._lock.release()
+        try:
+            if error is None:
+                self._order.end()
+            else:
+                self.fail(error)
+        finally:
+            self._lock.release()
 
     def publish(self, call: Call, source: int, nbytes: int) -> None:
         self.deal(call, [(source, nbytes)] * self._team.size)
 
     def deal(self, call: Call, pieces: Sequence[Piece]) -> None:
         self._step.code, self._step.count = call
-        self._step.timeout_ns = int(self.faults.timeout * 1e9)
+        self._step.timeout_ns = int((self.timeout or self._team.timeout) * 1e9)
         self._launch_step(self._deal, BLOCKS, pieces)
 
     def collect(self, pieces: Sequence[Piece]) -> None:
@@ -90,7 +96,7 @@ class PeerWindow:
         if nbytes:
             function, op = kernel
             operands = kernels.Operands(self._address, own, target, nbytes, self._team.rank, self._team.size, op)
-            self._gpu.launch(function, math.ceil(nbytes / _BYTES_PER_BLOCK), self._stream, operands)
+            self._gpu.launch(function, math.ceil(nbytes / _BYTES_PER_BLOCK), self._order.stream, operands)
 
     def published(self) -> tuple[torch.Tensor, ...]:
         return self._inboxes
@@ -108,30 +114,26 @@ class PeerWindow:
     def check(self) -> None:
         self.faults.check()
 
-    def finish(self) -> None:
+    def fail(self, error: BaseException) -> None:
+        self.faults.fail(error)
+
+    def finish(self, seconds: float = math.inf) -> None:
         with self:
-            self._wait_for_stream(math.inf)
+            if not poll(self._order.is_idle, seconds):
+                raise unfinished(seconds)
             self.check()
 
-    def close(self) -> None:
+    def close(self, is_patient: bool = True) -> None:
         """The window stays allocated: a peer may yet write to it, and freeing it would wait for the whole GPU."""
-        self._wait_for_stream(_CLOSING_SECONDS)
-        self.faults.fail(CollectiveError("it was destroyed"))
-        self._stream.synchronize()
+        if is_patient:
+            poll(self._order.is_idle, _CLOSING_SECONDS)
+        self.fail(CollectiveError("it was destroyed"))
+        if is_patient:
+            # Cancelled kernels tell their peers. The stream may also be stuck on something that is not ours.
+            poll(self._order.is_idle, _CLOSING_SECONDS)
         self.faults.close()
 
     def _launch_step(self, kernel: Any, blocks: int, pieces: Sequence[Piece]) -> None:
         size = self._team.size
         self._step.addresses[:size], self._step.lengths[:size] = zip(*pieces)
-        self._gpu.launch(kernel, blocks, self._stream, self._step)
-
-    def _wait_for_stream(self, seconds: float) -> None:
-        # Polling, unlike `synchronize`, can be interrupted by Ctrl-C.
-        deadline = time.monotonic() + seconds
-        while not self._stream.query() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-
-
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
+        self._gpu.launch(kernel, blocks, self._order.stream, self._step)

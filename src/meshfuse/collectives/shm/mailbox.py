@@ -27,7 +27,6 @@ class _Request:
     peer: int | None  # None for a recv from anyone
     tag: int
     work: HostWork
-    deadline: float
 
 
 @dataclass(eq=False)
@@ -60,6 +59,7 @@ class Mailbox:
         self._leaving: dict[int, collections.deque[_Message]] = collections.defaultdict(collections.deque)
         self._arriving: dict[int, _Message] = {}
         self._early: list[_Message] = []
+        self._is_background_busy = False
 
     def send(self, tensor: Tensor, *, receiver: int, tag: int) -> HostWork:
         request = self._request("send", tensor, receiver, tag)
@@ -86,26 +86,35 @@ class Mailbox:
         if peer is not None and not 0 <= peer < self._team.size:
             raise ValueError(f"{kind} names rank {peer}, in a group of {self._team.size} ranks")
         call = encode(kind, tensor.dtype), tensor.numel()
-        return _Request(call, tensor, peer, tag, HostWork(self._lend_a_hand), time.monotonic() + self._team.timeout)
+        return _Request(call, tensor, peer, tag, HostWork(self._lend_a_hand))
 
     def _start(self, request: _Request) -> HostWork:
         self._poll(is_stalled=False)
-        promise = request.work.promise
-        if not promise.done():
-            self._background.run(lambda: self._drive(promise, spins=0))
+        with self._lock:
+            if self._open and not self._is_background_busy:
+                self._is_background_busy = True
+                self._background.run(lambda: self._drive(self._release_background, spins=0))
         return request.work
 
-    def _lend_a_hand(self, promise: Promise) -> None:
-        self._drive(promise, self._segment.spins)
+    def _release_background(self) -> bool:
+        """Whether the background thread may stop, which it then must."""
+        with self._lock:
+            self._is_background_busy = self._is_background_busy and bool(self._open)
+            return not self._is_background_busy
 
-    def _drive(self, promise: Promise, spins: int) -> None:
-        """Move every open request along until this one is done."""
+    def _lend_a_hand(self, promise: Promise) -> None:
+        self._drive(promise.done, self._segment.spins)
+
+    def _drive(self, is_done: Callable[[], bool], spins: int) -> None:
+        """Move every open request along."""
         sync, doorbell = self._segment.sync, self._segment.doorbell(self._team.rank)
         is_stalled = False
-        while not promise.done():
+        while not is_done():
             rings = sync.peek(doorbell)
             self._poll(is_stalled)
-            is_stalled = not promise.done() and not sync.wait_for(doorbell, rings + 1, spins)
+            if is_done():
+                return
+            is_stalled = not sync.wait_for(doorbell, rings + 1, spins)
 
     def _poll(self, is_stalled: bool) -> None:
         with self._lock:
@@ -192,6 +201,8 @@ class Mailbox:
         team = self._team
         peers = [rank for rank in range(team.size) if rank != team.rank] if request.peer is None else [request.peer]
         is_hopeless = all(fates.get(peer) for peer in peers)
-        if is_hopeless or time.monotonic() > request.deadline:
+        # As with Gloo the clock starts at the wait, so a recv may be posted long before its message is due.
+        since = request.work.awaited_since
+        if is_hopeless or (since is not None and time.monotonic() > since + team.timeout):
             silence = f"did not answer tag {request.tag} within {team.timeout:g} s"
             raise stranded(request.call, {team.global_ranks[peer]: fates.get(peer) or silence for peer in peers})

@@ -1,24 +1,21 @@
 """The memory that a group's ranks share, and what it tells each of them about the others.
 
-It is one `memfd`: it has no name to leave behind, and takes nothing from /dev/shm. Peers open it through /proc,
-which only the same user may do. Each rank locks one byte of the file, and since the kernel drops that lock however
-the process ends, a free byte means a dead rank.
+It is one file. Each rank locks one byte of it, and since the kernel drops that lock however the process ends, a free
+byte means a dead rank.
 """
 
 import ctypes
 import fcntl
-import io
-import mmap
 import os
-import platform
 import struct
 import weakref
 
 import torch
 
 from meshfuse.collectives.call import Call, unusable
-from meshfuse.collectives.shm.native import PROCESSORS, sync
-from meshfuse.collectives.team import Team, Unavailable
+from meshfuse.collectives.shm.memory import map_together
+from meshfuse.collectives.shm.native import sync
+from meshfuse.collectives.team import Team
 from meshfuse.errors import CollectiveError
 from meshfuse.log import logger
 
@@ -32,6 +29,7 @@ _DOORBELL = 128
 _HAS_STOPPED = 256
 _FAREWELL = 264
 _CALL = struct.Struct("qq")
+_LEFT = "left the group"
 
 # A wait first spins for about 200 us, unless that would keep the awaited rank off its core.
 _SPINS = 10_000
@@ -49,7 +47,9 @@ class Segment:
         self.failure: str | None = None
         self._slots = team.size * _HEADER_BYTES
         self._channels = self._slots + team.size * 2 * SLOT_BYTES
-        self._file, self._memory = _map_together(team, self._channels + team.size**2 * CHANNEL_BYTES)
+        self._file, self._memory = map_together(team, self._channels + team.size**2 * CHANNEL_BYTES)
+        # Closing any descriptor of a file drops the process's locks on it, so this must be the only one.
+        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, team.rank)
         with torch.inference_mode(False):
             self.bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
         weakref.finalize(self, self._file.close).atexit = False
@@ -85,6 +85,11 @@ class Segment:
             return ctypes.string_at(self.header(rank) + _FAREWELL).decode(errors="replace")
         return None if is_alive else "died"
 
+    def departure(self, rank: int) -> str | None:
+        """The fate of a peer that has died or left. One that only gave up on this group may still join others."""
+        is_alive, fate = self._holds_lock(rank), self.fate(rank)
+        return fate if fate == _LEFT or not is_alive else None
+
     def check(self) -> None:
         if self.failure is not None:
             raise unusable(self.failure)
@@ -99,7 +104,7 @@ class Segment:
     def leave(self) -> None:
         if self.failure is None:
             self.failure = "it was destroyed"
-            self._stop("left the group")
+            self._stop(_LEFT)
 
     def _stop(self, farewell: str) -> None:
         header = self.header(self.team.rank)
@@ -113,28 +118,3 @@ class Segment:
         except (BlockingIOError, PermissionError):
             return True
         return False
-
-
-def _map_together(team: Team, nbytes: int) -> tuple[io.FileIO, mmap.mmap]:
-    """Rank 0 makes the file, and every rank maps it and takes its lock. Raises `Unavailable` on all or on none."""
-    machine = platform.machine()
-    team.require("shm/processor", None if machine in PROCESSORS else f"the processor is {machine}")
-    # In another namespace or under another user, rank 0's path would name some other file, or be closed to us.
-    identities = team.exchange("shm/identity", [os.stat("/proc/self/ns/pid").st_ino, os.geteuid()])
-    if any(identity != identities[0] for identity in identities):
-        raise Unavailable("the ranks belong to different users or containers")
-
-    with open(os.memfd_create("meshfuse"), "r+b", buffering=0) as original:
-        os.fchmod(original.fileno(), 0o600)
-        original.truncate(nbytes)
-        path = team.exchange("shm/path", f"/proc/{os.readlink('/proc/self')}/fd/{original.fileno()}")[0]
-        objection = None
-        try:
-            file = io.FileIO(path, "r+")
-            memory = mmap.mmap(file.fileno(), nbytes)
-        except OSError as error:
-            objection = f"the shared memory cannot be mapped: {error}"
-        team.require("shm/mapped", objection)
-    # Only now, because closing any descriptor of a file drops the process's locks on it.
-    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, team.rank)
-    return file, memory

@@ -5,6 +5,7 @@ between, and so has finished reading it. That is why a step needs one meeting an
 """
 
 import ctypes
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from meshfuse.collectives.call import Call, disagreement, late, stranded
+from meshfuse.collectives.call import Call, describe, disagreement, late, stranded
+from meshfuse.collectives.presence import Reasons
 from meshfuse.collectives.reductions import Reduction
 from meshfuse.collectives.shm.combine import compile_combine
 from meshfuse.collectives.shm.native import Context, Verdict
@@ -31,10 +33,12 @@ class SharedWindow:
     one_shot_limit = 128 << 10
     share_limit = SLOT_BYTES
     publish_limit = _STEP_BYTES
+    has_graphs = False
 
     def __init__(self, segment: Segment) -> None:
         team = self._team = segment.team
         self.deal_limit = min(_STEP_BYTES, SLOT_BYTES // team.size // _CACHE_LINE * _CACHE_LINE)
+        self.timeout: float | None = None
         self._segment = segment
         self._turns = Turns()
         self._publish, self._copy = segment.sync.publish, segment.sync.copy
@@ -101,11 +105,29 @@ class SharedWindow:
     def check(self) -> None:
         self._segment.check()
 
-    def finish(self) -> None:
+    def obstacles(self) -> Reasons:
+        """The peers that have stopped, or are in a collective that this rank has not begun."""
+        segment, team = self._segment, self._team
+        peers = [rank for rank in range(team.size) if rank != team.rank]
+        # Their steps are read first, since this rank's background thread may be keeping up with them.
+        steps = {rank: segment.step(rank) for rank in peers}
+        is_idle = self._turns.is_idle()
+        reasons = {}
+        for rank, step in steps.items():
+            if fate := segment.fate(rank):
+                reasons[team.global_ranks[rank]] = fate
+            elif is_idle and _is_before(segment.step(team.rank), step):
+                reasons[team.global_ranks[rank]] = f"has gone on to {describe(segment.call(rank, step))}"
+        return reasons
+
+    def fail(self, error: BaseException) -> None:
+        self._segment.fail(error)
+
+    def finish(self, seconds: float = math.inf) -> None:
         with self:
             pass
 
-    def close(self) -> None:
+    def close(self, is_patient: bool = True) -> None:
         self._segment.leave()
         self._turns.close()
 
@@ -116,7 +138,8 @@ class SharedWindow:
         """Native code comes back every few tens of milliseconds, so that Python can look around."""
         segment, team = self._segment, self._team
         step = segment.step(team.rank)
-        deadline = time.monotonic() + team.timeout
+        timeout = self.timeout or team.timeout
+        deadline = time.monotonic() + timeout
         while verdict == Verdict.STALLED:
             self.check()
             reasons = {}
@@ -124,14 +147,19 @@ class SharedWindow:
                 # The fate is read first: a peer may take the step and then leave, and that is no fault.
                 fate = None if rank == team.rank else segment.fate(rank)
                 last_step = segment.step(rank)
-                if ctypes.c_int32(last_step - step).value >= 0:
+                if not _is_before(last_step, step):
                     continue
                 if fate is not None:
                     reasons[name] = fate
                 elif time.monotonic() > deadline:
-                    reasons[name] = late(team.timeout, segment.call(rank, last_step))
+                    reasons[name] = late(timeout, segment.call(rank, last_step))
             if reasons:
                 raise stranded(call, reasons)
             verdict = segment.sync.meet(self._context)
         if verdict == Verdict.DISAGREED:
             raise disagreement({name: segment.call(rank, step) for rank, name in enumerate(team.global_ranks)})
+
+
+def _is_before(step: int, other: int) -> bool:
+    """Compares by difference, because the counters wrap."""
+    return ctypes.c_int32(step - other).value < 0

@@ -1,12 +1,13 @@
 """Ranks compare their programs through the store before the first collective, where a difference could only hang."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 
 import torch.distributed as dist
 
+from meshfuse.collectives.roll import roll_of
 from meshfuse.errors import CollectiveError, ShardingError
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.torch_internals import default_store
@@ -24,29 +25,19 @@ class Meeting:
     """One rank's attendance at the next meeting of some ranks. There is one for each trace."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        self._ranks, self._rank = ranks, dist.get_rank()
-        self._store = dist.PrefixStore(f"meshfuse/programs/{digest_of(map(str, ranks))[:16]}", default_store())
-        self._number = self._store.add(f"meetings of {self._rank}", 1)
+        # A rank outside the meshes takes no part in the program, and nobody waits for it.
+        self._ranks = ranks if dist.get_rank() in ranks else [dist.get_rank()]
+        self._roll = roll_of(self._ranks, default_store())
 
     def excuse(self, error: ShardingError) -> None:
-        """Tell the others at once why this rank will not come."""
-        self._store.set(self._key(self._rank), f"{_FAILED}{error}")
+        """Tell the others why this rank will not come."""
+        with contextlib.suppress(CollectiveError):  # the caller has a better error to raise
+            self._roll.tell(f"{_FAILED}{error}")
 
     def agree_on(self, digest: str) -> None:
-        self._store.set(self._key(self._rank), digest)
-        patience: timedelta = default_store().timeout  # type: ignore[attr-defined]
-        try:
-            self._store.wait([self._key(rank) for rank in self._ranks], patience)
-        except RuntimeError as error:
-            absent = [rank for rank in self._ranks if not self._store.check([self._key(rank)])]
-            raise CollectiveError(
-                f"rank {self._rank} compiled a program, but ranks {absent} did not within {patience}. "
-                "Every rank of a mesh must make the same calls, with the same shapes, strides and constants."
-            ) from error
-
         ranks_by_answer: dict[str, list[int]] = {}
-        for rank in self._ranks:
-            ranks_by_answer.setdefault(self._store.get(self._key(rank)).decode(), []).append(rank)
+        for rank, answer in zip(self._ranks, self._roll.meet(digest)):
+            ranks_by_answer.setdefault(answer, []).append(rank)
         for answer, ranks in ranks_by_answer.items():
             if answer.startswith(_FAILED):
                 raise ShardingError(f"ranks {ranks} cannot make this call: {answer.removeprefix(_FAILED)}")
@@ -57,5 +48,6 @@ class Meeting:
                 "Python values must be the same on all. MESHFUSE_DUMP=folder writes out each rank's program."
             )
 
-    def _key(self, rank: int) -> str:
-        return f"{self._number}/{rank}"
+    def count_call(self) -> None:
+        """For each call of the agreed program, before its first collective. A peer that traces instead hears of it."""
+        self._roll.calls += 1
