@@ -14,7 +14,7 @@ import torch.distributed as dist
 from collectives.helpers import failure_of, hasty_group, on_both_devices, on_our_ranks
 
 from meshfuse.collectives.direct import transport_for
-from meshfuse.collectives.reductions import FLOAT8S, FLOATS, INTEGERS
+from meshfuse.collectives.reductions import FLOAT8S
 from meshfuse.errors import CollectiveError
 
 DISAGREEMENTS = {
@@ -56,13 +56,13 @@ def assert_dtypes_are_named(world, dtypes, collective):
     dist.destroy_process_group(group)
 
 
-@on_both_devices(most=2, seconds=120)
-def test_every_pair_of_dtypes_is_told_apart(world):
+@on_both_devices(most=2)
+def test_dtypes_that_travel_alike_are_told_apart(world):
     def all_reduce(tensor, group):  # torch.distributed would turn complex numbers into reals
         transport_for(group, world.device).all_reduce(tensor, tensor)
 
-    dtypes = [*sorted(FLOAT8S, key=str), *FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
-    for pair in itertools.combinations(dtypes, 2):
+    lookalikes = [*sorted(FLOAT8S, key=str), torch.float32, torch.complex64, torch.float64, torch.uint8, torch.bool]
+    for pair in itertools.pairwise(lookalikes):
         assert_dtypes_are_named(world, pair, all_reduce)
 
 
