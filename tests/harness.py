@@ -68,7 +68,7 @@ def compilations():
 
 
 def report_and_result(run, *arguments):
-    """`run` makes the first call of a jitted function, which must be one graph. That spares `explain` a second trace."""
+    """`run` makes the first call of a jitted function, which must be one graph. `explain` would trace it again."""
     with compilations() as made:
         result = run(*arguments)
     (compilation,) = made

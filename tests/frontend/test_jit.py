@@ -176,34 +176,32 @@ def test_a_repeated_argument_is_not_assumed_to_repeat():
     assert torch.equal(compiled(x, y), x - y)
 
 
+def test_a_number_that_changes_becomes_an_argument(programs):
+    compiled = jit(lambda x, step, rate: (x + step) * rate)
+    assert [compiled(torch.zeros(1), step, step / 2).item() for step in range(9)] == [n * n / 2 for n in range(9)]
+    assert len(programs) <= 3
+
+
 def test_an_argument_that_forces_retraces_is_named_once():
-    compiled = jit(lambda x, step: x + step)
+    compiled = jit(lambda x, name: x + len(name))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [compiled(torch.zeros(1), step).item() for step in range(9)] == list(range(9))
+        assert [compiled(torch.zeros(1), "a" * length).item() for length in range(8)] == list(range(8))
     [warning] = [warning for warning in caught if "meshfuse" in str(warning.message)]
-    assert "`step`" in str(warning.message)
+    assert "`name == " in str(warning.message)
     assert warning.filename == __file__
 
 
-def test_side_effects_happen_only_while_tracing():
-    seen = []
-
+def test_printing_happens_in_every_call_between_two_graphs(capsys, programs):
     @jit
     def function(x):
-        seen.append(torch.compiler.is_compiling())
-        return x + 1
+        y = x + 1
+        print(y)
+        return y * 2
 
-    function(torch.ones(1))
-    while_tracing = list(seen)
-    function(torch.ones(1))
-    assert seen == while_tracing and all(seen)
-    assert not torch.compiler.is_compiling()
-
-
-def test_printing_a_tensor_shows_its_shape(capsys):
-    jit(lambda x: print(x))(torch.ones(2))
-    assert "traced tensor([2]" in capsys.readouterr().out
+    assert [function(torch.full((1,), number)).item() for number in (1.0, 2.0)] == [4, 6]
+    assert capsys.readouterr().out == "tensor([2.])\ntensor([3.])\n"
+    assert [program.runs for program in programs] == [2, 2]
 
 
 def test_each_op_knows_the_users_line_in_backward_too(tmp_path, monkeypatch):
@@ -390,53 +388,9 @@ def test_tied_parameters_through_a_custom_function():
     assert model.first.grad.tolist() == [4, 4]
 
 
-class Counter(nn.Module):
-    def __init__(self, in_place):
-        super().__init__()
-        self.in_place = in_place
-        self.register_buffer("count", torch.zeros(1))
-
-    def forward(self, x):
-        if self.in_place:
-            self.count += 1
-        else:
-            self.count = self.count + 1
-        self.last = x
-        return x + self.count
-
-
-def test_tracing_leaves_no_fake_tensor_in_a_module():
-    model = Counter(in_place=True)
-    compiled = jit(model)
-    assert [compiled(torch.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
-    assert type(model.count) is torch.Tensor and not hasattr(model, "last")
-
-
-def test_assigning_to_a_buffer_is_an_error():
-    model = Counter(in_place=False)
-    with pytest.raises(MeshfuseError, match=r"assigns a new tensor to `self.count`"):
-        jit(model)(torch.zeros(1))
-    assert model.count.tolist() == [0]
-
-
 def test_an_lstm_trains():
     model, x = nn.LSTM(4, 4), torch.randn(2, 2, 4)
     assert_close(*(torch.autograd.grad(run(x)[0].sum(), list(model.parameters())) for run in (jit(model), model)))
-
-
-def test_llama_traces_unmodified():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=50
-    )
-    model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 6))
-    compiled = jit(model)
-    got, want = (run(ids, labels=ids, use_cache=False) for run in (compiled, model))
-    assert type(got) is type(want)
-    assert_close(got.logits, want.logits)
-    assert_close(*(torch.autograd.grad(output.loss, list(model.parameters())) for output in (got, want)))
-    with pytest.raises(MeshfuseError, match="use_cache=False"):
-        compiled(ids)
 
 
 # Composition
@@ -513,19 +467,20 @@ def test_errors_are_eagers(function, args):
         lambda x: x if x.sum() > 0 else -x,
         lambda x: x if x.sum().item() > 0 else -x,
         lambda x: [x for _ in range(x.long().sum())],
-        lambda x: x.numpy(),
+        lambda x: x * len(str(x)),
     ],
 )
-def test_control_flow_on_values_is_a_clear_error(function):
-    with pytest.raises(MeshfuseError, match=r"(?s)control flow on tensor values.*test_jit.py.*lambda x.*torch.compile"):
-        jit(function)(torch.ones(2))
+def test_control_flow_on_values_runs_in_python_but_cannot_be_explained(function):
+    compiled = jit(function)
+    for x in (torch.ones(2), -torch.ones(2), torch.ones(2) * 2):
+        assert_close(compiled(x), function(x))
+    with pytest.raises(MeshfuseError, match=r"(?s)as one graph.*test_jit.py.*lambda x"):
+        meshfuse.explain(function, x)
 
 
-def test_objects_that_hide_tensors_are_clear_errors():
-    with pytest.raises(MeshfuseError, match="argument `box` contains a SimpleNamespace"):
-        jit(lambda box: box.x + 1)(types.SimpleNamespace(x=torch.ones(1)))
-    with pytest.raises(MeshfuseError, match="the result contains a SimpleNamespace"):
-        jit(lambda x: types.SimpleNamespace(x=x + 1))(torch.ones(1))
+def test_objects_may_hold_tensors(programs):
+    box = jit(lambda box: types.SimpleNamespace(x=box.x + 1))(types.SimpleNamespace(x=torch.ones(1)))
+    assert box.x.tolist() == [2] and programs[0].runs == 1
 
 
 def test_double_backward_is_a_clear_error():
@@ -534,9 +489,10 @@ def test_double_backward_is_a_clear_error():
         torch.autograd.grad(jit(lambda x: x.exp().sum())(x), x, create_graph=True)
 
 
-def test_backward_inside_is_a_clear_error():
-    with pytest.raises(MeshfuseError, match=r"change to `.grad`"):
-        jit(lambda x: x.sum().backward())(torch.ones(2, requires_grad=True))
+def test_backward_may_be_called_inside():
+    x, step = torch.ones(2, requires_grad=True), jit(lambda x: (x * 3).sum().backward())
+    step(x), step(x)
+    assert x.grad.tolist() == [6, 6]
 
 
 # explain

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import compilations
 from on_mesh import assert_holds, check, kinds, place
 from ranks import on_ranks
 from torch import nn
@@ -18,17 +19,6 @@ from meshfuse.frontend.aten import choose
 from meshfuse.frontend.mesh import compiler
 
 on_two_ranks = on_ranks(most=2)
-
-
-def counted(function):
-    """AOTAutograd runs a function more than once for each trace, so only growth in `runs` means anything."""
-
-    def call(*args):
-        call.runs += 1
-        return function(*args)
-
-    call.runs = 0
-    return call
 
 
 @on_ranks(least=1, most=2)
@@ -46,14 +36,17 @@ def test_every_result_is_a_dtensor_placed_as_asked(world):
 @on_two_ranks
 def test_a_size_becomes_symbolic_except_along_a_sharded_axis(world):
     mesh = world.mesh()
-    function = counted(lambda x, w, y: (F.linear(x, w).softmax(-1), mf.shard(y, mesh, [Shard(0)]) * 2))
+
+    def function(x, w, y):
+        return F.linear(x, w).softmax(-1), mf.shard(y, mesh, [Shard(0)]) * 2
+
     compiled, runs = mf.jit(function), []
     for rows, length, columns in [(4, 3, 6), (4, 5, 6), (4, 9, 6), (7, 9, 6), (7, 9, 8)]:
         tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, length, 5), (columns, 5), (rows, length))]
         x, w, y = tensors[0].detach().requires_grad_(), place(tensors[1], mesh, [Shard(0)]), tensors[2]
-        before = function.runs
-        actual = compiled(x, w, y)
-        runs.append(function.runs > before)
+        with compilations() as made:
+            actual = compiled(x, w, y)
+        runs.append(bool(made))
         expected = function(*tensors)
         for ours, eagers in zip(actual, expected):
             assert_holds(ours, eagers)
@@ -218,3 +211,17 @@ def test_a_device_with_no_target_runs_op_by_op(world, monkeypatch):
     y = mf.jit(lambda x: x.softmax(1))(place(x, world.mesh(), [Shard(1)]))
     assert y.placements == (Shard(1),)
     assert_holds(y, x.softmax(1))
+
+
+@on_ranks(most=2)
+def test_a_result_that_no_rank_uses_sends_nothing_back(world):
+    mesh = world.mesh()
+    x, y = (place(torch.zeros(4, requires_grad=True), mesh, [Shard(0)]) for _ in range(2))
+    loss, _logged = mf.jit(lambda x, y: ((x * 2).sum(), (x + y).square().mean().sqrt()))(x, y)
+    loss.backward()
+    assert x.grad.full_tensor().tolist() == [2] * 4 and y.grad is None
+
+    x.grad = None
+    results = mf.jit(lambda x: [mf.shard(x.flip(0) * scale, mesh, [Shard(0)]) for scale in (2, 3)])(x)
+    results[world.rank].to_local().sum().backward()
+    assert x.grad.full_tensor().tolist() == [3, 3, 2, 2]

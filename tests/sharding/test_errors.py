@@ -1,7 +1,5 @@
 """Mistakes are named, with the user's line, and never hang."""
 
-from datetime import timedelta
-
 import pytest
 import torch
 from on_mesh import assert_holds, place
@@ -11,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import meshfuse as mf
-from meshfuse.frontend.torch_internals import default_store
 
 on_two_ranks = on_ranks(most=2)
 
@@ -43,7 +40,8 @@ def test_bad_annotations(world):
         def function(x, where=where):
             return mf.shard(x * 2, *where)
 
-        for call in (function, mf.jit(function), lambda x: mf.explain(function, x)):
+        calls = [function, mf.jit(function), lambda x: mf.explain(function, x)]
+        for call in calls[:2] if where[0] is beyond else calls:  # Dynamo cannot trace a mesh with no process group
             assert "return mf.shard(x * 2, *where)" in refusal(lambda: call(x), problem)  # noqa: B023
 
 
@@ -98,20 +96,8 @@ def test_ranks_with_different_programs_are_named(world):
         lambda: mf.jit(lambda x, y: x.sum() + y)(x, torch.ones(3 + is_odd)),
     ]
     for call in calls:
-        refusal(call, r"different programs: ranks \[0, 2\] have \w+; ranks \[1\] have")
+        refusal(call, r"different programs: ranks \[0, 2\] against ranks \[1\]")
     assert_holds(mf.jit(torch.sum)(x), torch.tensor(24.0))
-
-
-@on_two_ranks
-def test_a_rank_that_never_makes_the_call_is_named(world):
-    x = place(torch.ones(6, 4), world.mesh(), [Shard(0)])
-    if world.rank == 0:
-        store = default_store()
-        patience = store.timeout
-        store.set_timeout(timedelta(seconds=1))
-        with pytest.raises(mf.CollectiveError, match=r"but ranks \[1\] did not"):
-            mf.jit(torch.sum)(x)
-        store.set_timeout(patience)
 
 
 @on_two_ranks

@@ -13,6 +13,7 @@ from meshfuse.frontend.guards import recompile_unless, tighten_guards
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.overlap import check_of_overlap
 from meshfuse.frontend.repairs import repair
+from meshfuse.frontend.scalar_indices import defer_returned_slices
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import (
     FakeTensor,
@@ -51,6 +52,13 @@ def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: ao
         run = _compile_nested(module, inputs, settings)
         return lambda *args: module.forward(*args) if is_disabled() else run([*args])
 
+    if take_slices := defer_returned_slices(module):
+        compiled = _compile_flat(module, inputs, settings)
+        return lambda *args: take_slices(compiled(*args))
+    return _compile_flat(module, inputs, settings)
+
+
+def _compile_flat(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
     repair(module)
     all_inputs = with_held_tensors(module, inputs)
     holds_tensors = len(all_inputs) > len(inputs)
@@ -80,12 +88,12 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settin
 def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
     """Compiled autograd passes its tensors in a list."""
 
-    def compile_flat(flattened: nn.Module, flat_inputs: Sequence[Any]) -> Runner:
+    def compile_flattened(flattened: nn.Module, flat_inputs: Sequence[Any]) -> Runner:
         run = aot.Compiler(settings).compile(flattened, flat_inputs).general
         assert run is not None
         return lambda flat_args: run([flat_args])
 
-    compiled = flatten_graph_inputs(module, inputs, compile_flat)
+    compiled = flatten_graph_inputs(module, inputs, compile_flattened)
     return lambda args: compiled(*args)
 
 

@@ -21,6 +21,8 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 
 __all__ = ["ConvertFrameReturn", "Unsupported", "config"]
 
+_TALKATIVE_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.exc", "torch._dynamo.variables.ctx_manager")
+
 #: Sets the calling thread's callback for frames that have no trace, or None to run plain Python. Returns the last one.
 set_frame_callback: Callable[[Any], Any] = set_eval_frame
 forget_traces = reset_code
@@ -92,14 +94,16 @@ def source_name(placeholder: fx.Node) -> str:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Keep fake tensors from logging the errors that they raise: a trace that fails is not the user's concern."""
-    thread, logger = threading.get_ident(), logging.getLogger("torch._subclasses.fake_tensor")
+    """Keep a trace from logging what it cannot follow, which then runs in Python and is not the user's concern."""
+    thread, loggers = threading.get_ident(), list(map(logging.getLogger, _TALKATIVE_LOGGERS))
 
     def is_from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    logger.addFilter(is_from_another_thread)
+    for logger in loggers:
+        logger.addFilter(is_from_another_thread)
     try:
         yield
     finally:
-        logger.removeFilter(is_from_another_thread)
+        for logger in loggers:
+            logger.removeFilter(is_from_another_thread)

@@ -2,11 +2,11 @@
 
 Eager reads such an index as a Python number and returns a view. A trace cannot read it, so the slice is looked up on
 the device instead. That makes a copy, which is kept in step with its source for as long as the graph runs.
-A slice that outlives the graph has to be a true view, so its index is read as in eager.
+A slice that outlives the graph has to be a true view, so its index is read as in eager, once the graph has run.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +24,66 @@ def look_up_scalar_indices(root: fx.GraphModule) -> None:
             module.recompile()
 
 
+def defer_returned_slices(module: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]] | None:
+    """Make a graph return the source and the index of each slice that it returned. The result takes those slices."""
+    graph, output = module.graph, module.graph.output_node()
+    results: Any = output.args[0]
+    if not isinstance(results, tuple | list):
+        return None
+    slices = {number: node for number, node in enumerate(results) if _is_a_plain_slice(node)}
+    if not slices:
+        return None
+    returned = [None if number in slices else node for number, node in enumerate(results)]
+    places: dict[int, dict[fx.Node, int]] = {number: {} for number in slices}
+    for number, node in slices.items():
+        for operand in node.all_input_nodes:
+            with graph.inserting_before(node):  # the function may go on to change the index
+                kept = graph.call_method("clone", (operand,)) if _is_scalar_index(_example(operand)) else operand
+            kept.meta["example_value"] = _example(operand)
+            places[number][operand] = len(returned)
+            returned.append(kept)
+    operands = {number: node.args for number, node in slices.items()}
+    output.args = (tuple(returned),)
+    module.recompile()
+
+    def take_slices(outputs: Sequence[Any]) -> list[Any]:
+        finished = list(outputs[: len(results)])
+        for number, arguments in operands.items():
+            values = {node: outputs[place] for node, place in places[number].items()}
+            finished[number] = operator.getitem(*fx.node.map_arg(arguments, values.__getitem__))
+        return finished
+
+    return take_slices
+
+
+def _is_a_plain_slice(node: Any) -> bool:
+    """Whether taking it after the graph has run gives the same view."""
+    if not isinstance(node, fx.Node) or not _has_scalar_index(node) or not _takes_a_view(node):
+        return False
+    return _example(node.args[0]).requires_grad == _example(node).requires_grad
+
+
 def _can_be_looked_up(node: fx.Node) -> bool:
+    if not _has_scalar_index(node):
+        return False
+    return not _takes_a_view(node) or not any(user.op == "output" for view in _views_from(node) for user in view.users)
+
+
+def _takes_a_view(node: fx.Node) -> bool:
+    picks_elements = (torch.Tensor, list, tuple, bool)
+    entries = [entry for entry in _index_entries(node) if not _is_scalar_index(entry)]
+    return node.target is operator.getitem and not any(isinstance(entry, picks_elements) for entry in entries)
+
+
+def _has_scalar_index(node: fx.Node) -> bool:
     if node.target not in (operator.getitem, operator.setitem) or not isinstance(_example(node.args[0]), torch.Tensor):
         return False
+    return any(map(_is_scalar_index, _index_entries(node)))
+
+
+def _index_entries(node: fx.Node) -> Sequence[Any]:
     index = _example(node.args[1])
-    has_scalar = any(map(_is_scalar_index, index if type(index) is tuple else [index]))
-    return has_scalar and not any(user.op == "output" for view in _views_from(node) for user in view.users)
+    return index if type(index) is tuple else [index]
 
 
 def _views_from(node: fx.Node) -> list[fx.Node]:

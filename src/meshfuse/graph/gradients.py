@@ -43,7 +43,7 @@ def without_tangents(graph: Graph, tangents: Collection[int], absent: Collection
             return node if _only_makes_gradients(node, users) else None  # which leaves it out of the new graph
         if node.type is None:
             return node if isinstance(node.op, Result) and _only_makes_gradients(node.inputs[0], users) else None
-        return _zeros_like(builder, node) if holds_gradient(node) and not node.is_view else None
+        return zeros_for_gradient(builder, node)
 
     outputs = tuple(Output(None) if isinstance(o.value, Node) and o.value in skipped else o for o in graph.outputs)
     updates = tuple(update for update in graph.updates if update.value not in skipped)
@@ -55,7 +55,10 @@ def _only_makes_gradients(call: Node, users: dict[Node, list[Node]]) -> bool:
     return not call.op.mutates and all(holds_gradient(x) or (x.type is None and not users[x]) for x in users[call])
 
 
-def _zeros_like(builder: Builder, node: Node) -> Node:
+def zeros_for_gradient(builder: Builder, node: Node) -> Node | None:
+    """Zeros that can stand wherever `node` does. None if it is no gradient, or a view, whose base gets them."""
+    if not holds_gradient(node) or node.is_view:
+        return None
     zeros = builder.full(0, node.tensor_type)
     if not isinstance(node.op, InMemory):
         return zeros.node

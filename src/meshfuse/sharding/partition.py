@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.collectives import Stream
+from meshfuse.graph.gradients import zeros_for_gradient
 from meshfuse.graph.ir import Graph, InMemory, Input, Node, Output, Shape, Store, TensorType, Update
 from meshfuse.graph.layout import layout_of
 from meshfuse.graph.pieces import rebuild_for_piece
@@ -33,7 +34,10 @@ class LocalGraphs:
     sizes: tuple[Size, ...]
 
 
-def partition(joint: JointGraph, plan: Plan, constraints: Constraints, rank: int) -> LocalGraphs:
+def partition(
+    joint: JointGraph, plan: Plan, constraints: Constraints, rank: int, zeroed: Collection[Node] = ()
+) -> LocalGraphs:
+    """`zeroed` are nodes of the backward that only absent gradients reach. Their collectives still run."""
     saving = [step for step in plan.backward.steps if isinstance(step.operation.op, Saved)]
     forward = _LocalGraph(joint.forward, plan.forward.steps + saving, plan.forward.outputs, plan, constraints, rank)
     plain = {node for number, node in enumerate(joint.forward.inputs) if number not in constraints.arguments}
@@ -51,7 +55,7 @@ def partition(joint: JointGraph, plan: Plan, constraints: Constraints, rank: int
         saved = forward.to_save(step)
         backward.take_saved(step.operation.node, saved)
         outputs += [Output(saved)] if saved else []
-    backward.run(computing)
+    backward.run(computing, zeroed=zeroed)
     gradients = backward.outputs([strides_of(argument) for argument in joint.forward.inputs])
     return LocalGraphs(forward.finish(outputs + sizes, updates), backward.finish(gradients), joint.sizes)
 
@@ -83,7 +87,7 @@ class _LocalGraph:
         self._forms = Forms(self._builder, plan, uses, rank)
         self._input_count = 0
 
-    def run(self, steps: Sequence[Step], plain_inputs: Collection[Node] = ()) -> None:
+    def run(self, steps: Sequence[Step], plain_inputs: Collection[Node] = (), zeroed: Collection[Node] = ()) -> None:
         """Plain inputs are no pieces, and come with the strides that they were traced with."""
         for step in steps:
             node = step.operation.node
@@ -92,6 +96,8 @@ class _LocalGraph:
                 [self._piece_of_input(node, node in plain_inputs)] if isinstance(node.op, Input) else self._run(step)
             )
             for result, piece in zip(step.operation.results, pieces):
+                if piece and result in zeroed:
+                    piece = zeros_for_gradient(self._builder, piece) or piece
                 is_drawn = step.operation.is_random and result.type
                 self._forms.define(result, self._from_first_rank(result, piece) if is_drawn else piece)
 

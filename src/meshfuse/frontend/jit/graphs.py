@@ -14,6 +14,7 @@ from meshfuse.frontend.mesh.compiler import Interpreted, MeshCompilation, compil
 from meshfuse.frontend.mesh.recording import current_recording
 from meshfuse.frontend.mesh.runner import mesh_runner
 from meshfuse.frontend.repairs import repair
+from meshfuse.frontend.scalar_indices import defer_returned_slices
 from meshfuse.frontend.torch_internals import with_held_tensors
 from meshfuse.report import Report
 
@@ -35,6 +36,7 @@ def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:
     settings = aot.Settings(build=False)
     if _is_on_mesh(module, inputs):
         return report_of(_compile_on_mesh(module, inputs, settings))
+    defer_returned_slices(module)
     repair(module)
     return report_of(aot.Compiler(settings).compile(module, with_held_tensors(module, inputs)))
 
@@ -63,5 +65,4 @@ def _compile_on_mesh(module: fx.GraphModule, inputs: Sequence[Any], settings: ao
     recording = current_recording()
     assert recording is not None
     tighten_guards(module)
-    repair(module)
     return compile_on_mesh(module, with_held_tensors(module, inputs), recording, settings)

@@ -21,7 +21,6 @@ class JitModule:
     `generate` does, run the compiled code.
     """
 
-    __slots__ = ()
     __wrapped__: nn.Module
     _compile: Compile
 

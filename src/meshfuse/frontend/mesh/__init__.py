@@ -6,5 +6,8 @@ meshes.py       DeviceMeshes and placements: checking them, and translating them
 compiler.py     from AOTAutograd's global graphs to this rank's programs
 boundary.py     taking the local piece out of a DTensor, and wrapping one
 runner.py       the call, with its autograd.Function
-agreement.py    the check that all ranks compiled the same program
+recording.py    what one trace learns of meshes
+equality.py     the check that all ranks run the same program on the same replicated values
+checksums.py    the kernel that sums up a tensor for that check
+exchange.py     telling all ranks a few integers
 """

@@ -1,6 +1,8 @@
 """From the global graphs that AOTAutograd traced to this rank's programs."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +19,17 @@ from meshfuse.frontend.compiled_graph import CompiledGraph, Runner
 from meshfuse.frontend.convention import Convention
 from meshfuse.frontend.cuda_graphs.replay import warn_not_captured
 from meshfuse.frontend.dynamo import source_name
-from meshfuse.frontend.mesh.agreement import digest_of
 from meshfuse.frontend.mesh.boundary import Crossing
+from meshfuse.frontend.mesh.checksums import checksum
+from meshfuse.frontend.mesh.equality import digest_of
+from meshfuse.frontend.mesh.exchange import Exchange
 from meshfuse.frontend.mesh.meshes import Location, Meshes, sharding_error
 from meshfuse.frontend.mesh.recording import Recording
+from meshfuse.frontend.repairs import repair
+from meshfuse.frontend.torch_internals import plainly
+from meshfuse.graph.gradients import reached_only_by
 from meshfuse.graph.interpret import interpret
-from meshfuse.graph.ir import Graph, InMemory, Node, Shape
+from meshfuse.graph.ir import Constant, Graph, InMemory, Node, Shape
 from meshfuse.graph.simplify import simplify
 from meshfuse.graph.symbolic import Size, hint
 from meshfuse.sharding.arg_reductions import expand_arg_reductions
@@ -31,6 +38,9 @@ from meshfuse.sharding.partition import LocalGraphs, partition
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.propagate import propagate
 from meshfuse.targets import generates_for
+
+# Each rank has its own GPU, which is no difference between programs.
+_DEVICE_INDEX = re.compile(r"(?<=device\(type=)('\w+'), index=\d+")
 
 
 class Interpreted:
@@ -52,8 +62,11 @@ class MeshCompilation:
     tangents: dict[int, Crossing]
     convention: Convention
     inputs_with_gradient: frozenset[int]
-    ranks: tuple[int, ...]
-    digest: str
+    # For some results that got no gradient: a backward that sends nothing back from them, and the arguments it reaches
+    backward_without: Callable[[tuple[int, ...]], tuple[Runner, frozenset[int]]]
+    exchange: Exchange
+    replicated: dict[int, str]  # the plain tensors and numbers that the program reads, each with its label
+    digest: int
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -65,6 +78,7 @@ def compile_on_mesh(
 ) -> MeshCompilation:
     """`module` is Dynamo's graph at global shapes, and `inputs` has a stand-in for each DTensor."""
     _mark_results(module)
+    repair(module)
     aten, annotations = trace_to_aten(module, inputs), recording.locations
     convention = aten.convention
     if convention.needs_wrappers or convention.inputs != len(inputs):
@@ -90,6 +104,17 @@ def compile_on_mesh(
         strides = strides_of(node) if strides is None else strides
         return Crossing(label, node.tensor_type, strides, location, meshes.sharding(location, node.shape), rank)
 
+    @functools.cache
+    def backward_without(absent: tuple[int, ...]) -> tuple[Runner, frozenset[int]]:
+        assert joint.backward and aten.backward
+        missing = {node for node, number in joint.tangents.items() if number in absent}
+        zeroed = reached_only_by(joint.backward, missing, joint.tangents.keys() - missing)
+        with BugReporter(aten.backward).watching():
+            local = partition(joint, plan, constraints, rank, zeroed).backward
+        assert local is not None
+        reached = {number for number, node in returned(joint.backward.outputs).items() if node not in zeroed}
+        return _compiled(aten.backward, "backward", local, settings).run, frozenset(reached)
+
     given, results = forward.inputs, returned(joint.forward.outputs)
     placed = {n: _result_location(node, plan.forward.outputs[n], meshes, annotations) for n, node in results.items()}
     return MeshCompilation(
@@ -106,7 +131,9 @@ def compile_on_mesh(
         },
         convention=convention,
         inputs_with_gradient=aten.inputs_with_gradient,
-        ranks=tuple(sorted(constraints.everyone.ranks)),
+        backward_without=backward_without,
+        exchange=Exchange(constraints.everyone, rank, meshes.device),
+        replicated={number: labels[number] for number in _inputs_read(forward) if number not in located},
         digest=_digest(aten, forward, constraints),
     )
 
@@ -157,6 +184,17 @@ def _compiled(module: fx.GraphModule, role: str, local: Graph, settings: Setting
     return CompiledGraph(module, role, None, settings.build, local)
 
 
-def _digest(aten: AtenGraphs, forward: Graph, constraints: Constraints) -> str:
+def _inputs_read(forward: Graph) -> list[int]:
+    """A tensor that is only overwritten may start out as anything."""
+    users, kept = forward.users(), set(forward.results)
+    return [number for number, node in enumerate(forward.inputs) if node.type is None or users[node] or node in kept]
+
+
+def _digest(aten: AtenGraphs, forward: Graph, constraints: Constraints) -> int:
     types = [(node.dtype, [*map(hint, node.shape)]) for node in forward.inputs if node.type]
-    return digest_of([aten.forward.code, aten.backward.code if aten.backward else "", repr(types), repr(constraints)])
+    with plainly():
+        constants = [
+            checksum(node.op.value, 0).item() for node in forward.nodes if isinstance(node.op, Constant) and node.type
+        ]
+    texts = [aten.forward.code, aten.backward.code if aten.backward else "", repr((types, constants, constraints))]
+    return digest_of(_DEVICE_INDEX.sub(r"\1", text) for text in texts)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
@@ -17,7 +18,8 @@ def distribute(module: Module, mesh: DeviceMesh, plan: Mapping[str, Sequence[Pla
     """Turn a module's parameters into DTensors, in place, with the values that the mesh's first rank has.
 
     `plan` maps `fnmatch` patterns of parameter names to placements. The first pattern that matches counts, and a
-    parameter that none matches is replicated. Tied parameters stay tied.
+    parameter that none matches is replicated. Tied parameters stay tied. Buffers stay plain tensors, and get the first
+    rank's values too.
     """
     if not isinstance(module, nn.Module):
         raise sharding_error(f"meshfuse.distribute takes a module, not a {type(module).__name__}")
@@ -40,7 +42,24 @@ def distribute(module: Module, mesh: DeviceMesh, plan: Mapping[str, Sequence[Pla
         for name in names[parameter]:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, distributed)
+    replicated: dict[torch.Tensor, torch.Tensor] = {}
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if buffer not in replicated:
+            replicated[buffer] = _from_first_rank(buffer, mesh)
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, replicated[buffer])
     return module
+
+
+def _from_first_rank(buffer: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """A plain tensor on the mesh's device. It travels as bytes, since Gloo and NCCL know few dtypes."""
+    if isinstance(buffer, DTensor) or buffer.is_meta or not buffer.numel() or mesh.get_coordinate() is None:
+        return buffer
+    own = buffer.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    first = distribute_tensor(own, mesh, [Replicate()] * mesh.ndim).to_local()
+    if first.device == buffer.device and torch.equal(first, buffer.contiguous().view(-1).view(torch.uint8)):
+        return buffer  # which keeps its layout, and any other name that it has
+    return first.view(buffer.dtype).view(buffer.shape).detach()
 
 
 def _location(

@@ -1,5 +1,6 @@
 """Calling a program on a mesh: unwrap the DTensors, run this rank's part, wrap the results."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,11 @@ from torch.distributed.tensor import DTensor
 from meshfuse.errors import ShardingError
 from meshfuse.frontend.compiled_graph import CompiledGraph, Runner, reject_double_backward
 from meshfuse.frontend.direct import counting_writes, without_autocast, without_grad
-from meshfuse.frontend.mesh.agreement import Meeting
 from meshfuse.frontend.mesh.compiler import MeshCompilation
+from meshfuse.frontend.mesh.equality import EqualityCheck
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.overlap import any_overlap
-from meshfuse.frontend.torch_internals import (
-    is_any_autocast_enabled,
-    local_tensor,
-    native_apply,
-)
+from meshfuse.frontend.torch_internals import is_any_autocast_enabled, local_tensor, native_apply
 from meshfuse.graph.ir import Input, Node
 from meshfuse.graph.symbolic import Size
 
@@ -28,7 +25,7 @@ def mesh_runner(compilation: MeshCompilation, inputs: Sequence[Any]) -> Runner:
         if isinstance(graph, CompiledGraph):
             graph.wait()
 
-    call = _LocalCall(compilation)
+    call = _LocalCall(compilation, inputs)
     run: Runner = call.results
     requires_grad = [isinstance(value, torch.Tensor) and value.requires_grad for value in inputs]
     if compilation.backward:
@@ -38,30 +35,7 @@ def mesh_runner(compilation: MeshCompilation, inputs: Sequence[Any]) -> Runner:
     if is_any_autocast_enabled():
         run = without_autocast(run)
     written = compilation.convention.versioned_inputs
-    if written:
-        run = counting_writes(run, written)
-    has_met = False
-
-    def run_once_met(args: list[Any]) -> list[Any]:
-        nonlocal has_met
-        if not has_met:
-            _meet(compilation, args)
-            has_met = True
-        return run(args)
-
-    return run_once_met
-
-
-def _meet(compilation: MeshCompilation, inputs: Sequence[Any]) -> None:
-    meeting = Meeting(compilation.ranks)
-    try:
-        with torch.no_grad():
-            for position, crossing in compilation.arguments.items():
-                crossing.unwrap(inputs[position])
-    except ShardingError as error:
-        meeting.excuse(error)
-        raise
-    meeting.agree_on(compilation.digest)
+    return counting_writes(run, written) if written else run
 
 
 def _reject_overlap(args: Sequence[Any], written: Sequence[int]) -> None:
@@ -71,8 +45,9 @@ def _reject_overlap(args: Sequence[Any], written: Sequence[int]) -> None:
 
 
 class _LocalCall:
-    def __init__(self, compilation: MeshCompilation) -> None:
+    def __init__(self, compilation: MeshCompilation, inputs: Sequence[Any]) -> None:
         self._compilation = compilation
+        self._equality = EqualityCheck(compilation.exchange, compilation.digest, compilation.replicated, inputs)
         self._count = compilation.convention.results
         self._written = [n for n in compilation.convention.mutated_inputs if n in compilation.arguments]
 
@@ -82,11 +57,16 @@ class _LocalCall:
     def forward(self, args: Sequence[Any]) -> tuple[list[Any], list[Any], dict[Size, int]]:
         """The results, what is saved for the backward, and the value of each symbolic size."""
         compilation, pieces = self._compilation, list(args)
-        for position, crossing in compilation.arguments.items():
-            pieces[position] = crossing.unwrap(args[position])
+        try:
+            for position, crossing in compilation.arguments.items():
+                pieces[position] = crossing.unwrap(args[position])
+            if compilation.convention.mutated_inputs:
+                _reject_overlap(args, compilation.convention.mutated_inputs)
+        except ShardingError as error:
+            self._equality.excuse(error)
+            raise
+        self._equality.check(args)
         written = [(local_tensor(args[position]), pieces[position]) for position in self._written]
-        if compilation.convention.mutated_inputs:
-            _reject_overlap(args, compilation.convention.mutated_inputs)
         outputs = compilation.forward.run(pieces)
         for original, piece in written:
             if piece is not None and piece is not original:  # it was copied into the program's layout
@@ -103,11 +83,26 @@ class _LocalCall:
         compilation = self._compilation
         assert compilation.backward is not None
         args += [crossing.unwrap_gradient(tangents[n], sizes) for n, crossing in compilation.tangents.items()]
-        gradients = without_autocast(compilation.backward.run)(args)
+        run, reached = compilation.backward.run, compilation.inputs_with_gradient
+        if absent := self._absent_everywhere(tangents):
+            run, reached = compilation.backward_without(absent)
+        gradients = without_autocast(run)(args)
         for position, crossing in compilation.gradients.items():
-            if position in compilation.inputs_with_gradient:
+            if position in reached:
                 gradients[position] = crossing.wrap(gradients[position], sizes)
-        return gradients
+        return [gradient if position in reached else None for position, gradient in enumerate(gradients)]
+
+    def _absent_everywhere(self, tangents: Sequence[Any]) -> tuple[int, ...]:
+        """The results that got no gradient on any rank. The stages of a pipeline may each use another."""
+        results, exchange = list(self._compilation.tangents), self._compilation.exchange
+        if len(results) < 2:
+            return ()
+        is_absent = [tangents[number] is None for number in results]
+        if exchange.has_peers:
+            rows = exchange.gather(torch.tensor(is_absent, device="cpu").to(exchange.device, non_blocking=True))
+            if any(is_absent):  # else the host need not wait for a GPU
+                is_absent = rows.all(0).tolist()
+        return tuple(itertools.compress(results, is_absent))
 
 
 def _with_autograd(call: _LocalCall, compilation: MeshCompilation, requires_grad: list[bool]) -> Runner:
