@@ -1,12 +1,13 @@
 # Each target sets up .venv first. To develop against another torch: make test TORCH=torch==2.14.1
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+NEWEST_TORCH := torch==2.16.0
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WITH_TOOLS := $(INSTALLED)-dev
 
-.PHONY: demo tools test lint format
+.PHONY: demo tools test newest test-newest lint format
 
 demo: $(INSTALLED)
 	$(BIN)/meshfuse demo
@@ -14,8 +15,19 @@ demo: $(INSTALLED)
 tools: $(WITH_TOOLS)
 
 # Idle OpenMP threads must not spin on the cores of the other test processes.
+test test-newest: export OMP_WAIT_POLICY := passive
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: tools
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+newest: tools
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest '$(NEWEST_TORCH)' --editable '.[dev]'
+
+test-newest: newest
+	.venv-newest/bin/meshfuse demo
+	.venv-newest/bin/python $(PYTEST) tests/frontend
 
 lint: tools
 	$(BIN)/ruff check

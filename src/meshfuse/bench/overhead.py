@@ -1,4 +1,4 @@
-"""`meshfuse bench overhead`: the host's time for one call of two ops on tensors too small to matter."""
+"""`meshfuse bench overhead`: the host's time for one call on tensors too small to matter."""
 
 import argparse
 import functools
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshfuse.bench import backends
 from meshfuse.bench.measure import Call, empty_caches, median_seconds
@@ -15,6 +15,7 @@ from meshfuse.bench.results import Column, Results
 
 _COLUMNS = (Column("seconds", "us", lambda seconds: f"{seconds * 1e6:.1f}"),)
 _CALLS_IN_A_SAMPLE = 100  # few enough that a GPU's queue of launches never fills
+_MODULES = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +27,30 @@ def _add_relu(x: Tensor, y: Tensor) -> Tensor:
     return (x + y).relu()
 
 
-def _inference(function: Callable[..., Tensor], x: Tensor) -> Call:
-    return functools.partial(function, x, x.clone())
+class _Scale(nn.Module):
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones_like(x), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
-def _training(function: Callable[..., Tensor], x: Tensor) -> Call:
-    y, gradient = x.clone().requires_grad_(), x.clone()
+def _inference(backend: str, x: Tensor) -> Call:
+    return functools.partial(backends.compile_with(backend, _add_relu), x, x.clone())
+
+
+def _training(backend: str, x: Tensor) -> Call:
+    function, y, gradient = backends.compile_with(backend, _add_relu), x.clone().requires_grad_(), x.clone()
     return lambda: torch.autograd.grad(function(x, y), y, gradient)
 
 
-_WORKLOADS = {"two_ops": _inference, "two_ops_train": _training}
+def _modules(backend: str, x: Tensor) -> Call:
+    """One small kernel, so the time goes into checking that the modules have not changed."""
+    return functools.partial(backends.compile_with(backend, nn.Sequential(*(_Scale(x) for _ in range(_MODULES)))), x)
+
+
+_WORKLOADS = {"two_ops": _inference, "two_ops_train": _training, "modules": _modules}
 
 
 def _host_seconds(call: Call, device: torch.device) -> float:
@@ -58,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
             calls = {}
             for backend in options.backends:
                 with results.surviving_failure(name, backend):
-                    call = _WORKLOADS[name](backends.compile_with(backend, _add_relu), x)
+                    call = _WORKLOADS[name](backend, x)
                     call()
                     calls[backend] = call
             times = median_seconds(calls, _host_seconds, device, options.samples)

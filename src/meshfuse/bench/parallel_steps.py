@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,8 @@ import meshfuse
 from meshfuse.bench.backends import compile_with
 from meshfuse.bench.networks import Config, Llama
 from meshfuse.bench.workloads import rope
+from meshfuse.frontend.mesh import runner
+from meshfuse.frontend.mesh.equality import EqualityCheck
 
 Step = Callable[[], Tensor]
 Meshes = Mapping[str, DeviceMesh]  # by transport: "Gloo" and "SHM"
@@ -95,6 +98,13 @@ class _Decoder(nn.Module):
         return llama.head(llama.norm(x))
 
 
+class _NoEqualityCheck(EqualityCheck):
+    """Shows what the check costs."""
+
+    def check(self, args: Sequence[Any]) -> None:
+        pass
+
+
 def decode(meshes: Meshes) -> Workload:
     """One token of a tensor-parallel Llama, whose cache is sharded by heads."""
     llama = Llama(_LLAMA)
@@ -104,7 +114,7 @@ def decode(meshes: Meshes) -> Workload:
     caches = [torch.randn(shape) for _ in range(2 * _LLAMA.layers)]
 
     def decoding(decoder: Callable[..., Tensor], caches: Sequence[Tensor]) -> Step:
-        return torch.no_grad()(lambda: decoder(token, place, caches))
+        return torch.no_grad()(lambda: decoder(token.clone(), place.clone(), caches))  # new in each step
 
     def sharded_caches(mesh: DeviceMesh) -> list[Any]:
         return [distribute_tensor(cache, mesh, [Shard(1)]) for cache in caches]
@@ -119,6 +129,10 @@ def decode(meshes: Meshes) -> Workload:
     }
     for transport, mesh in meshes.items():
         steps[f"jit, {transport}"] = decoding(_with_jit(_Decoder(llama), mesh), sharded_caches(mesh))
+    unchecked = decoding(_with_jit(_Decoder(llama), meshes["SHM"]), sharded_caches(meshes["SHM"]))
+    with mock.patch.object(runner, "EqualityCheck", _NoEqualityCheck):
+        unchecked()  # which compiles it
+    steps["jit, SHM, ranks unchecked"] = unchecked
     return Workload(decoding(_Decoder(llama), caches), steps)
 
 
