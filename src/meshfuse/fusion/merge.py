@@ -15,7 +15,7 @@ from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewrite
 MAX_SCALARS = 400
 MAX_DEPTH = 120
 MAX_BUFFERS = 64
-MAX_REDUCTIONS = 8
+MAX_REDUCTIONS = 12
 _SMALL_KERNEL = 1 << 14  # elements up to which a launch costs more than a bad layout
 
 

@@ -1,5 +1,6 @@
 """How reductions combine elements. A state is a tuple of values; merging two is associative, up to rounding."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -111,6 +112,16 @@ ARGMAX = ArgExtreme("argmax", largest=True)
 ARGMIN = ArgExtreme("argmin", largest=False)
 
 
+class _First(Combiner):
+    """Picks one of some elements that are at hand."""
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        return left
+
+
+_FIRST = _First("first")
+
+
 class Moments(Combiner):
     """(count, mean, sum of squared deviations), merged as Chan, Golub and LeVeque do, with no cancellation."""
 
@@ -135,9 +146,13 @@ class MomentsOfValues(Moments):
         self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
     ) -> State[V]:
         (count,) = total(SUM, [(value.filled(1),) for (value,) in batch])
-        mean = total(SUM, batch)[0] * (1 / count)
-        (squares,) = total(SUM, [((value - mean) * (value - mean),) for (value,) in batch])
-        return count, mean, squares
+        # Measured from one of the elements, the mean of equal ones is exact, and their sum cannot overflow.
+        (origin,) = total(_FIRST, batch)
+        (offset,) = total(SUM, [(value - origin,) for (value,) in batch])
+        mean = offset.map(P.fma, 1 / count, origin)
+        first, *others = (value - mean for (value,) in batch)
+        squares = functools.reduce(lambda so_far, gap: gap.map(P.fma, gap, so_far), others, first * first)
+        return count, mean, total(SUM, [(squares,)])[0]
 
     @property
     def of_states(self) -> Combiner:

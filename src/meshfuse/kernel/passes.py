@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from meshfuse.concurrency import cached_property
 from meshfuse.graph import primitives as P
-from meshfuse.graph.combiners import EXP_SUM_OF_VALUES, MAX, MOMENTS_OF_VALUES, SUM
-from meshfuse.kernel.ir import Kernel, Store, scalars_of
+from meshfuse.graph.combiners import EXP_SUM_OF_VALUES, MAX, MIN, MOMENTS_OF_VALUES, SUM
+from meshfuse.kernel.ir import Kernel, Store, extent_of, scalars_of
 from meshfuse.kernel.points import Point
-from meshfuse.kernel.scalars import Apply, Load, Part, Reduction, Rewriter, Scalar, walk
+from meshfuse.kernel.scalars import Apply, Load, Part, Position, Reduction, Rewriter, Scalar, walk
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ def merge_passes(kernel: Kernel) -> Kernel:
     """Compute softmax's sum in the pass that finds its maximum, and a variance in the pass that finds its mean."""
 
     def merged(scalar: Scalar) -> Scalar:
+        if reduction := _sum_behind_exact_mean(scalar):
+            return Part(Reduction(MOMENTS_OF_VALUES, reduction.operands, reduction.over), 1)
         if not isinstance(scalar, Part) or scalar.reduction.combiner is not SUM:
             return scalar
         over = scalar.reduction.over
@@ -106,10 +108,23 @@ def merge_passes(kernel: Kernel) -> Kernel:
                 other is deviation and x.dtype.is_floating_point and centre.stage > x.stage and not centre.axes & over
             ):
                 count, mean, squares = _parts(Reduction(MOMENTS_OF_VALUES, (x,), over))
-                return squares + (mean - centre) * (mean - centre) * count
+                return squares if centre is mean else squares + (mean - centre) * (mean - centre) * count
         return scalar
 
     return kernel if kernel.column_reductions else kernel.rewritten(Rewriter(replace=merged))
+
+
+def _sum_behind_exact_mean(scalar: Scalar) -> Reduction | None:
+    """The sum in `x[0] if the bits of all x are equal else sum(x) / count`, if that is what the scalar is."""
+    match scalar:
+        case Apply(P.where, (all_equal, Apply(P.bitcast, (least,)), Apply(P.div, (Part(total), count)))):
+            bits, length = total.operands[0].bits_as(least.dtype), extent_of(total.over)
+            low, high = (Part(Reduction(combiner, (bits,), total.over), 0) for combiner in (MIN, MAX))
+            elements = count.filled(length) if isinstance(length, int) else Position(length).to(count.dtype)
+            is_mean = total.combiner is SUM and count.dtype.is_floating_point and count is elements
+            if is_mean and least is low and all_equal is low.equals(high):
+                return total
+    return None
 
 
 def _parts(reduction: Reduction) -> list[Scalar]:

@@ -39,8 +39,9 @@ def _has_matching_dtypes(x: Any, normalized_shape: Any, weight: Any, bias: Any, 
 def layer_norm(
     site: Site, x: Tensor, normalized_shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: Operand
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, dims = x.widened(), range(x.rank - len(normalized_shape), x.rank)
-    squares, mean = squared_deviations(site, x, dims)
+    dims = range(x.rank - len(normalized_shape), x.rank)
+    squares, mean = squared_deviations(site, x, dims, compute_dtype(x.dtype))
+    x = x.widened()
     rstd = (squares / count(site, x, dims) + site.as_tensor(eps, x.dtype)).map(P.rsqrt)
     result = (x - mean) * rstd
     if weight is not None and bias is not None:

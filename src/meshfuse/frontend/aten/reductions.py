@@ -9,10 +9,11 @@ import torch
 from meshfuse.frontend.aten.dtypes import FLOATS
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers, wrap_dims
 from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import compute_dtype
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
 from meshfuse.graph.ir import position
-from meshfuse.graph.symbolic import flatten, product
+from meshfuse.graph.symbolic import flatten, is_fixed_below, product
 
 Dims = int | Sequence[int] | None
 
@@ -25,10 +26,29 @@ def mean_over(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.reduce(SUM, dims) / count(site, x, dims)
 
 
-def squared_deviations(site: Site, x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Their sum, and the mean. This takes two passes, which a schedule merges where memory would be read twice."""
-    mean = mean_over(site, x, dims)
-    return ((x - mean) * (x - mean)).reduce(SUM, dims), mean
+def squared_deviations(site: Site, x: Tensor, dims: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Their sum, and the mean, both in `dtype`.
+
+    This takes two passes, which a schedule merges where memory would be read twice: see `merge_passes`.
+    """
+    mean = _exact_mean(site, x, dims, dtype)
+    deviations = x.to(dtype) - mean
+    return (deviations * deviations).reduce(SUM, dims), mean
+
+
+def _exact_mean(site: Site, x: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A mean that is exact for equal elements, so that their deviations are 0. A sum alone may round, or overflow."""
+    wide, narrow_type, wide_type = x.to(dtype), torch.finfo(x.dtype), torch.finfo(dtype)
+    exact_terms = int(narrow_type.eps / wide_type.eps)  # this many equal elements add up with no rounding
+    if not is_fixed_below(product(x.shape[dim] for dim in dims), exact_terms + 1):
+        # Integers compare in one instruction, with no care for NaN.
+        bits = wide.bits_as(torch.int32 if dtype == torch.float32 else torch.int64)
+        least, greatest = bits.reduce(MIN, dims), bits.reduce(MAX, dims)
+        return least.bits_as(dtype).where(least.equals(greatest), mean_over(site, wide, dims))
+    if narrow_type.max * exact_terms <= wide_type.max:
+        return mean_over(site, wide, dims)
+    # bfloat16 has all of float32's range. This scale keeps the sum within it, and loses no bit.
+    return (wide * (1 / exact_terms)).reduce(SUM, dims) / (count(site, wide, dims) * (1 / exact_terms))
 
 
 def _register(combiner: Combiner, on_bools: Combiner, *ops: Any) -> None:
@@ -60,19 +80,38 @@ def mean(site: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: 
     return mean_over(site, x.to(site.wide_dtype), wrap_dims(dim, x.rank)).reshape(site.shape)
 
 
+def _variance_dtype(site: Site, x: Tensor) -> torch.dtype:
+    """On the CPU eager's variance of float32 has float64's range, though not the one inside a norm."""
+    is_inside_a_norm = "_norm" in site.builder.origin.op
+    has_more_range = x.device.type == "cpu" and x.dtype == torch.float32 and not is_inside_a_norm
+    return torch.float64 if has_more_range else compute_dtype(x.dtype)
+
+
 @lowers(aten.var_mean.correction, dtypes=FLOATS)
 def var_mean(
     site: Site, x: Tensor, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    x, dims = x.widened(), wrap_dims(dim, x.rank)
-    squares, centre = squared_deviations(site, x, dims)
-    freedom = count(site, x, dims) - site.as_tensor(1 if correction is None else correction, x.dtype)
+    dims, dtype = wrap_dims(dim, x.rank), _variance_dtype(site, x)
+    squares, centre = squared_deviations(site, x, dims, dtype)
+    freedom = count(site, x.to(dtype), dims) - site.as_tensor(1 if correction is None else correction, dtype)
     return (squares / freedom.map(P.maximum, 0)).reshape(site.shape), centre.reshape(site.shape)
 
 
 @lowers(aten.var.correction, dtypes=FLOATS)
 def var(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     return var_mean(site, *args, **kwargs)[0]
+
+
+@lowers(aten.std_mean.correction, dtypes=FLOATS)
+def std_mean(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The root comes before any rounding, since the variance may be out of the result's range."""
+    variance, centre = var_mean(site, *args, **kwargs)
+    return variance.map(P.sqrt), centre
+
+
+@lowers(aten.std.correction, dtypes=FLOATS)
+def std(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    return std_mean(site, *args, **kwargs)[0]
 
 
 def _register_extreme(combiner: Combiner, with_values: Any, positions_only: Any) -> None:
