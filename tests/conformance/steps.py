@@ -330,6 +330,28 @@ def sharding(draft):
         draft.define(f"shard({x}, {draft.choose(*range(x.rank), None)}).clone()")
 
 
+def _with_large_terms(draft, x, dim):
+    """Float32 values that mostly cancel along a dim, which is sharded. A rank's share of their sum fits no 16 bits."""
+    small = draft.assign(f"{x}.float().clamp(-2, 2)")
+    scale = draft.choose(*(scale for scale in (16_001, 1025, 257, 1) if scale * x.example.numel() < 2**22))
+    return draft.assign(f"shard(({small} - {small}.flip({dim})) * {scale} + {small}, {dim})")
+
+
+def narrowed_sum(draft):
+    """A sum over the ranks that becomes a 16-bit float, which may round only once."""
+    if x := draft.with_dims():
+        dim, dtype = draft.dim(x), f"torch.{draft.choose('float16', 'bfloat16')}"
+        terms = _with_large_terms(draft, x, dim)
+        rows = f"{terms}.movedim({dim}, -1).contiguous()"
+        forms = (
+            f"{terms}.sum({dim}).to({dtype})",
+            f"{terms}.sum({dim}).to({dtype}) + ({terms} + 1).sum({dim}).to({dtype})",
+            f"{rows}.to({dtype}).sum(-1)",
+            f"{rows}.half() @ {terms}.new_ones({terms}.shape[{dim}], 2).half()",
+        )
+        draft.define(draft.choose(*forms))
+
+
 def finish_with_rounding(draft):
     """The name of a result that is not exact, or None."""
     if not (x := draft.with_dims()):
@@ -353,4 +375,4 @@ STEPS = (
     *(slicing, slicing, rearrangement, reshape, reshape, overlapping_view, movement, concatenation, padding, lookup),
     *(update, update, update_slice, update_at_indices, library_call, streaming),
 )
-STEPS_ON_A_MESH = (*STEPS, sharding, sharding)
+STEPS_ON_A_MESH = (*STEPS, sharding, sharding, narrowed_sum, narrowed_sum, narrowed_sum)

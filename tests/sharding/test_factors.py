@@ -101,6 +101,7 @@ def test_every_library_rule_that_the_cpu_can_reach_is_checked():
     calls = [each for name in PROGRAMS for graph, _ in traced(name) for each in operations(graph)]
     checked = {each.op.target for each in calls if isinstance(each.op, Call) and splits_of(each)}
     for_gpus = {target for target in LIBRARY_RULES if "attention" in str(target) and "cpu" not in str(target)}
+    for_gpus |= {torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype}
     assert set(LIBRARY_RULES) - for_gpus - checked == set()
 
 

@@ -117,11 +117,11 @@ def test_a_sum_of_all_reduces_is_one_unless_a_term_is_needed(world, programs):
 
 
 @on_ranks(2, 2)
-def test_a_merged_sum_of_bfloat16_travels_as_bfloat16(world, programs):
+def test_a_merged_sum_of_bfloat16_products_travels_as_bfloat16(world, programs):
     def function(a, b, rest):
-        return (
-            rest + functional.all_reduce(a, "sum", dist.group.WORLD) + functional.all_reduce(b, "sum", dist.group.WORLD)
-        )
+        identity = torch.eye(50, dtype=a.dtype, device=a.device)
+        first, second = (functional.all_reduce(identity @ x, "sum", dist.group.WORLD) for x in (a, b))
+        return rest + first + second
 
     a, b, rest = ([x.round() for x in inputs(world, 50, dtype=torch.bfloat16, seed=seed)] for seed in range(3))
     actual = compiled(function)(mine(world, a), mine(world, b), mine(world, rest))

@@ -270,6 +270,8 @@ _contraction(aten.dot.default, "", self="k", tensor="k")
 _contraction(aten.mv.default, "m", self="mk", vec="k")
 _contraction(aten.mm.default, "mn", self="mk", mat2="kn")
 _contraction(aten.bmm.default, "bmn", self="bmk", mat2="bkn")
+_contraction(aten.mm.dtype, "mn", self="mk", mat2="kn")
+_contraction(aten.bmm.dtype, "bmn", self="bmk", mat2="bkn")
 _contraction(aten.addmm.default, "mn", addend="self", self="mn", mat1="mk", mat2="kn")
 _contraction(aten.baddbmm.default, "bmn", addend="self", self="bmn", batch1="bmk", batch2="bkn")
 
@@ -315,7 +317,11 @@ def _attention(operation: Operation) -> Iterator[Factor]:
         return tuple((dim,) if node.type and len(node.shape) >= 3 and node.shape[dim] != 1 else () for node in nodes)
 
     for dim in (0, 1):
-        yield Factor(spans(operation.operands, dim), spans(operation.results, dim), combiner)
+        in_results = spans(operation.results, dim)
+        sums = [result for result, span in zip(operation.results, in_results) if combiner and result.type and not span]
+        # Terms may not be rounded to float16, and these kernels have no wider result.
+        if not any(result.dtype == torch.float16 for result in sums):
+            yield Factor(spans(operation.operands, dim), in_results, combiner)
 
 
 @_rule_of(aten.convolution.default, aten.convolution_backward.default)

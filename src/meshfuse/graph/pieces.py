@@ -204,9 +204,13 @@ def _of_no_elements(builder: Builder, op: Call, operands: Sequence[Node], result
         bias = Tensor(builder, operands[2])
         return bias.reshape(bias.shape + (1,) * (len(type.shape) - 2)).expand(type.shape).stored().node
     if 0 not in type.shape and op.target is aten.convolution_backward.default and result.op.path == (2,):
-        grad = Tensor(builder, operands[0]).widened()
-        return grad.reduce(SUM, [0, *range(2, grad.rank)]).reshape(type.shape).to(type.dtype).stored().node
+        return bias_gradient(Tensor(builder, operands[0])).to(type.dtype).stored().node
     return _zeros(builder, type, in_memory=True)
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    """Of a convolution whose result has this gradient, in its accumulation type."""
+    return grad.widened().reduce(SUM, [0, *range(2, grad.rank)]).reshape((grad.shape[1],))
 
 
 def _nothing() -> None:

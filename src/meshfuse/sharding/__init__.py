@@ -12,6 +12,7 @@ partition.py       builds this rank's graphs from the plan
   reshard.py       within a mesh
   transfer.py      between meshes
   terms.py         reducing partial values
+  wide_terms.py    calls whose partial 16-bit results must be float32
 
 These then work on one rank's graph, under torch.compile too:
 

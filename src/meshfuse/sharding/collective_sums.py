@@ -3,10 +3,14 @@
 DTensor reduces the gradient that each of the q, k and v projections sends back, and only then adds the three.
 """
 
+import torch
+
 from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.collectives import Collective, collective_of, on_group
 from meshfuse.graph.ir import Graph, Node, Pointwise, Result, Store
+from meshfuse.sharding.linearity import only_moves
 
 
 def merge_all_reduces(graph: Graph) -> Graph:
@@ -42,7 +46,7 @@ class _Sums:
         for node in graph.nodes:
             if isinstance(node.op, Result):
                 collective = collective_of(node.inputs[0])
-                if collective and (collective.kind, collective.reduction) == ("all_reduce", "sum"):
+                if collective and (collective.kind, collective.reduction) == ("all_reduce", "sum") and _may_wait(node):
                     self.collectives[node] = collective
             elif _is_linear(node) and len(found := {self.collectives[term] for term in self._terms(node)}) == 1:
                 self.collectives[node] = found.pop()
@@ -50,7 +54,7 @@ class _Sums:
         self.ends: set[Node] = set()  # where the one all-reduce of each sum goes
         self.inside: set[Node] = set()  # what leads there from the all-reduces that it replaces
         for node in reversed(self.collectives):
-            if node not in self.inside and self._joins_two(node):
+            if node not in self.inside and len(self._terms(node)) == 2:
                 self.ends.add(node)
             if node in self.inside or node in self.ends:
                 self.inside |= self._terms(node)
@@ -59,18 +63,21 @@ class _Sums:
         """Its operands whose all-reduce can wait, since nothing else reads them."""
         return {x for x in node.inputs if x in self.collectives and len(self._users[x]) == 1 and x not in self._kept}
 
-    def _joins_two(self, node: Node) -> bool:
-        # A 16-bit add computes in float32, and its cast back halves what is sent.
-        if node.op == Pointwise(P.cast) and node.dtype.itemsize < node.inputs[0].dtype.itemsize:
-            node = node.inputs[0]
-        return len(self._terms(node)) == 2
+
+def _may_wait(total: Node) -> bool:
+    """Adding 16-bit terms rounds them again, which only those of bfloat16 products may bear."""
+    (terms,) = total.inputs[0].inputs
+    while only_moves(terms) and len(terms.inputs) == 1:
+        (terms,) = terms.inputs
+    return total.dtype not in HALF_DTYPES or (total.dtype == torch.bfloat16 and isinstance(terms.op, Result))
 
 
 def _is_linear(node: Node) -> bool:
     if node.is_view or isinstance(node.op, Store):
         return bool(node.inputs) and node.numel == node.inputs[0].numel
-    is_float = node.type is not None and all(x.type and x.dtype.is_floating_point for x in (node, *node.inputs))
-    return is_float and node.op in (Pointwise(P.add), Pointwise(P.sub), Pointwise(P.cast), Pointwise(P.copy))
+    if node.op == Pointwise(P.cast):
+        return (node.inputs[0].dtype, node.dtype) == (torch.bfloat16, torch.float32)
+    return node.op in (Pointwise(P.add), Pointwise(P.sub), Pointwise(P.copy)) and node.dtype.is_floating_point
 
 
 def _applied(node: Node, operands: list[Tensor | None]) -> Tensor | None:

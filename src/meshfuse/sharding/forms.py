@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.collectives import collective_of, is_dense
 from meshfuse.graph.ir import Call, Graph, InMemory, Node, Shape
 from meshfuse.graph.layout import dense_strides, layout_of, memory_order
 from meshfuse.sharding.costs import cost
 from meshfuse.sharding.placement import Sharding
-from meshfuse.sharding.plan import Plan
+from meshfuse.sharding.plan import Plan, common_share
 from meshfuse.sharding.transfer import move
 
 
@@ -44,6 +46,19 @@ class Forms:
         # Terms are reduced at once, which frees them and starts the collective early. All else waits for a use.
         for use in self._uses.get(node, ()) if home.is_partial else ():
             self.get(node, use)
+
+    def define_from_wide_terms(self, node: Node, local: Node | None) -> None:
+        """Sums the float32 terms of a 16-bit value at once, into a form that each use can be sliced from."""
+        assert isinstance(node.op, InMemory)
+        if not self._uses.get(node):
+            return
+        home = self._plan.homes[node]
+        uses = [(use if use.mesh == home.mesh else home).reduced() for use in self._uses[node]]
+        complete = Sharding(home.mesh, tuple(common_share(uses, axis) for axis in home.mesh.axes))
+        terms, wide_type = local and Tensor(self._builder, local), replace(node.tensor_type, dtype=torch.float32)
+        total = move(self._builder, terms, wide_type, home, complete, self._rank)
+        rounded = total and total.to(node.dtype).stored(strides_like(node.op.strides, total.shape))
+        self._made[node] = {complete: rounded.node if rounded else None}
 
     def get(self, node: Node, wanted: Sharding) -> Node | None:
         made = self._made[node]

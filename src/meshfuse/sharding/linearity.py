@@ -2,9 +2,12 @@
 
 import math
 
+import torch
+
 from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.collectives import Stream
-from meshfuse.graph.combiners import SUM, Combiner, Simple
+from meshfuse.graph.combiners import MAX, MIN, SUM, Combiner, Simple
 from meshfuse.graph.factors import Operation, Share, Split
 from meshfuse.graph.ir import Cat, Full, Node, Pointwise, Reduce, Reshape, Store, View
 from meshfuse.sharding.placement import AVERAGE
@@ -20,7 +23,7 @@ def _operand_shares(operation: Operation, combiner: Combiner) -> tuple[Share, ..
     node, all_terms = operation.node, (combiner,) * len(operation.operands)
     assert isinstance(combiner, Simple)
     match operation.op:
-        case View() | Reshape() | Store() | Stream() | Cat() | Pointwise(P.copy):
+        case _ if only_moves(node):
             return all_terms
         case _ if combiner is AVERAGE:
             return None
@@ -32,13 +35,23 @@ def _operand_shares(operation: Operation, combiner: Combiner) -> tuple[Share, ..
             return None
         case Pointwise(P.sub | P.neg):
             return all_terms
-        case Pointwise(P.cast) if node.dtype.is_floating_point and node.inputs[0].dtype.is_floating_point:
-            return all_terms if node.dtype.itemsize > 1 else None
+        case Pointwise(P.cast) if {node.dtype, node.inputs[0].dtype} == {torch.bfloat16, torch.float32}:
+            return all_terms
         case Pointwise(P.mul | P.div) if node.dtype.is_floating_point and _is_a_scale(node.inputs[1]):
             return SUM, None
         case Pointwise(P.mul) if _is_a_scale(node.inputs[0]):
             return None, SUM
     return None
+
+
+def only_moves(node: Node) -> bool:
+    return isinstance(node.op, View | Reshape | Store | Stream | Cat) or node.op == Pointwise(P.copy)
+
+
+def rounds_terms(node: Node, combiner: Combiner) -> bool:
+    """Whether, on terms, it would round each one to 16 bits where eager rounds the complete value."""
+    is_16_bit = any(x.dtype in HALF_DTYPES for x in (node, *node.inputs))
+    return is_16_bit and combiner not in (MAX, MIN) and not only_moves(node)
 
 
 def _is_a_scale(node: Node) -> bool:

@@ -19,6 +19,7 @@ from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, 
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.plan import Plan, Step
 from meshfuse.sharding.transfer import move
+from meshfuse.sharding.wide_terms import has_wide_terms, rebuild_with_wide_terms
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,12 @@ class _LocalGraph:
             for result, piece in zip(step.operation.results, pieces):
                 if piece and result in zeroed:
                     piece = zeros_for_gradient(self._builder, piece) or piece
-                is_drawn = step.operation.is_random and result.type
-                self._forms.define(result, self._from_first_rank(result, piece) if is_drawn else piece)
+                if has_wide_terms(result, self._homes[result]):
+                    self._forms.define_from_wide_terms(result, piece)
+                elif step.operation.is_random and result.type:
+                    self._forms.define(result, self._from_first_rank(result, piece))
+                else:
+                    self._forms.define(result, piece)
 
     def take_size(self, size: Size) -> None:
         self._input(None, value=size)
@@ -155,7 +160,10 @@ class _LocalGraph:
             return operands
         if isinstance(operation.op, Stream):
             operation = replace(operation, op=replace(operation.op, ranks_are_alike=self._ranks_are_alike))
-        return rebuild_for_piece(self._builder, operation, [x for x in operands if x], step.pieces(self._rank))
+        pieces, splits = [x for x in operands if x], step.pieces(self._rank)
+        if wide := [result for result in operation.results if has_wide_terms(result, self._homes[result])]:
+            return rebuild_with_wide_terms(self._builder, operation, pieces, splits, wide)
+        return rebuild_for_piece(self._builder, operation, pieces, splits)
 
     def _piece_of_input(self, node: Node, is_plain: bool) -> Node | None:
         assert isinstance(node.op, Input)

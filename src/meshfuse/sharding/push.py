@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split, operation_of
-from meshfuse.graph.ir import Call, Graph, Node
+from meshfuse.graph.ir import Call, Gather, Graph, Node, Reduce
 from meshfuse.sharding.costs import axis_cost, cost
 from meshfuse.sharding.joint import Annotation, Constraints, argument_behind, returned
-from meshfuse.sharding.linearity import split_on_terms
+from meshfuse.sharding.linearity import rounds_terms, split_on_terms
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.plan import Plan, Step
+from meshfuse.sharding.wide_terms import has_wide_terms
 
 # How many ops past a conflict are searched for a placement that the user has asked for.
 _LOOKAHEAD = 16
@@ -27,6 +30,7 @@ class Push:
                 self._users.setdefault(operand, []).append(node)
         self._leaving = {*returned(graph.outputs).values(), *(update.value for update in graph.updates)}
         self._gathered: set[tuple[Node, Mesh, int]] = set()  # already paid for
+        self._products: set[Node] = set()  # whose terms are those of bfloat16 products, which alone may be rounded
 
     def step_for(self, operation: Operation) -> Step:
         step = Step.replicated(operation, self._mesh_for(operation))
@@ -36,6 +40,7 @@ class Push:
                 options = [min(options, key=lambda split: self._price(step, axis, split))]
             step = step.but(axis, options[0] if options else None)
             self._note_gathers(step, axis)
+        self._note_products(step)
         return step
 
     def _mesh_for(self, operation: Operation) -> Mesh:
@@ -81,14 +86,31 @@ class Push:
             split = None
             if isinstance(share, Cut):
                 split = operation.split_from_operand(number, share)
-            elif isinstance(share, Combiner) and self._has_one_use(node) and set(shares) <= {share, None}:
+            elif isinstance(share, Combiner) and self._may_stay_partial(node) and set(shares) <= {share, None}:
                 # Reducing as late as possible lets sums meet. Where none did, `pull` moves the reduction back.
-                split = split_on_terms(operation, share)
+                split = split_on_terms(operation, share) if self._may_run_on_terms(operation, share) else None
             if split and step.allows(axis, split, self._plan.homes[node]):
                 yield split
 
-    def _has_one_use(self, node: Node) -> bool:
-        return len(self._users[node]) == 1 and node not in self._leaving
+    def _may_stay_partial(self, node: Node) -> bool:
+        has_one_use = len(self._users[node]) == 1 and node not in self._leaving
+        return has_one_use and not has_wide_terms(node, self._plan.homes[node])
+
+    def _may_run_on_terms(self, operation: Operation, combiner: Combiner) -> bool:
+        if isinstance(operation.op, Call):
+            return False
+        return not rounds_terms(operation.node, combiner) or self._takes_only_products(operation)
+
+    def _takes_only_products(self, operation: Operation) -> bool:
+        terms = [node for node in operation.operands if self._plan.homes[node].is_partial]
+        return bool(terms) and self._products.issuperset(terms)
+
+    def _note_products(self, step: Step) -> None:
+        operation = step.operation
+        if isinstance(operation.op, Call):
+            self._products.update(node for node in operation.results if node.type and node.dtype == torch.bfloat16)
+        elif self._takes_only_products(operation) and not isinstance(operation.op, Reduce | Gather):
+            self._products.add(operation.node)
 
     def _price(self, step: Step, axis: int, split: Split) -> float:
         operation, ranks = step.operation, step.mesh.shape[axis]
