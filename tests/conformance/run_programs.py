@@ -6,18 +6,26 @@ batch. A failing program is saved in the folder, as text to read, and `--retry` 
 
 import argparse
 import functools
+import gc
 import logging
+import math
 import multiprocessing
+import os
 import pickle
 import resource
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
+import torch
 from conformance.differential import COMPILERS, check_gradients, check_program
 from conformance.programs import CALL_COUNTS, draw_programs
+from conformance.stateful_differential import check_stateful_program
+from conformance.stateful_programs import draw_stateful_programs
 
 _BATCH = 250
+_CHECKED, _FAILED = 0, 1
 _MOST_BYTES = 3 << 30  # so that eager rejects a program whose lookups multiply two long axes
 
 
@@ -36,14 +44,48 @@ def _attempt(path, check, program):
     return ran, False
 
 
-def _run_batch(seed, count, options, checked, failed):
-    logging.disable(logging.CRITICAL)
+def _batch(seed, count, options):
+    """Its programs, and the check for them. Batches take the compilers in turn."""
+    compiler = options.compiler[seed % len(options.compiler)]
+    if options.stateful:
+        return draw_stateful_programs(seed, count), functools.partial(check_stateful_program, compiler=compiler)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-    check = functools.partial(options.check, target=options.target, compiler=options.compiler)
-    for number, program in enumerate(draw_programs(seed, count, call_counts=options.calls)):
-        ran, has_failed = _attempt(options.folder / f"{options.target}-{seed}-{number}", check, program)
-        checked.value += ran
-        failed.value += has_failed
+    check = functools.partial(options.check, target=options.target, compiler=compiler)
+    return draw_programs(seed, count, call_counts=options.calls), check
+
+
+def _run_batch(seed, count, options, counts):
+    logging.disable(logging.CRITICAL)
+    gc.freeze()  # or each collection rescans all of torch's objects
+    torch.set_num_threads(max(torch.get_num_threads() // options.workers, 1))
+    programs, check = _batch(seed, count, options)
+    with tempfile.TemporaryDirectory(prefix="meshfuse-cache-", ignore_cleanup_errors=True) as cache:
+        os.environ["MESHFUSE_CACHE_DIR"] = cache
+        for number, program in enumerate(programs):
+            path = options.folder / f"{options.target}-{check.keywords['compiler']}-{seed}-{number}".replace(".", "_")
+            ran, has_failed = _attempt(path, check, program)
+            with counts.get_lock():
+                counts[_CHECKED] += ran
+                counts[_FAILED] += has_failed
+
+
+def _run_batches(options):
+    """Returns how many programs failed."""
+    context = multiprocessing.get_context("fork")
+    counts, seed = context.Array("i", 2), options.seed
+    while (remaining := options.programs - counts[_CHECKED]) > 0:
+        count = min(_BATCH, math.ceil(remaining / options.workers))
+        seeds = range(seed, seed + min(options.workers, remaining))
+        children = [context.Process(target=_run_batch, args=(s, count, options, counts), daemon=True) for s in seeds]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        crashes = sum(child.exitcode != 0 for child in children)
+        counts[:] = [total + crashes for total in counts]
+        print(f"to seed {seeds[-1]}: {counts[_CHECKED]} programs checked, {counts[_FAILED]} failed", flush=True)
+        seed = seeds.stop
+    return counts[_FAILED]
 
 
 def _retry(folder):
@@ -58,7 +100,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--target", default="cpu", choices=("cpu", "streaming", "avx2", "portable", "shim", "cuda"))
-    parser.add_argument("--compiler", default="jit", choices=COMPILERS)
+    parser.add_argument("--compiler", nargs="+", default=["jit"], choices=COMPILERS)
+    parser.add_argument("--stateful", action="store_true", help="programs that read and write Python state, on the CPU")
+    parser.add_argument("--workers", type=int, default=1, help="processes at a time")
     parser.add_argument("--gradients", dest="check", action="store_const", const=check_gradients, default=check_program)
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")
     parser.add_argument("--calls", type=int, nargs="+", default=CALL_COUNTS, help="of each program, with other sizes")
@@ -67,21 +111,7 @@ def main():
     if options.retry:
         return _retry(options.folder)
     options.folder.mkdir(parents=True, exist_ok=True)
-
-    context = multiprocessing.get_context("fork")
-    checked, failed = context.Value("i", 0), context.Value("i", 0)
-    seed = options.seed
-    while checked.value < options.programs:
-        count = min(_BATCH, options.programs - checked.value)
-        child = context.Process(target=_run_batch, args=(seed, count, options, checked, failed), daemon=True)
-        child.start()
-        child.join()
-        if child.exitcode:
-            checked.value += 1
-            failed.value += 1
-        print(f"seed {seed}: {checked.value} programs checked on {options.target}, {failed.value} failed", flush=True)
-        seed += 1
-    return failed.value > 0
+    return _run_batches(options) > 0
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +11,15 @@ from harness import GPU, generating_for
 from ranks import on_ranks
 
 import meshfuse
+from meshfuse.frontend import warm_start
 
 pytest.importorskip("hypothesis")
 
 from conformance.differential import check_gradients, check_program, check_program_on_mesh
 from conformance.guarded import GuardedMemory, Placement
 from conformance.programs import draw_programs
+from conformance.stateful_differential import check_stateful_program
+from conformance.stateful_programs import draw_stateful_programs
 from conformance.steps import STEPS_ON_A_MESH
 
 PROGRAMS_ON_A_MESH = int(os.environ.get("PROGRAMS_ON_A_MESH", 12))
@@ -41,6 +45,13 @@ def test_random_programs_match_eager(target):
 @pytest.mark.parametrize("check, compiler", [(check_program, "torch.compile"), (check_gradients, "jit")])
 def test_random_programs_match_eager_at_changing_sizes(check, compiler):
     _check_each(draw_programs(compiler, 6, call_counts=(3,)), lambda _, program: check(program, "cpu", compiler))
+
+
+@pytest.mark.parametrize("compiler", ["jit", "torch.compile"])
+def test_random_stateful_programs_match_eager_call_after_call(compiler):
+    with mock.patch.object(warm_start, "_load", wraps=warm_start._load) as load:
+        _check_each(draw_stateful_programs(compiler, 12), lambda _, program: check_stateful_program(program, compiler))
+    assert load.called, "no graph came from the disk cache"
 
 
 @on_ranks(least=3, most=3, backends=["meshfuse"], seconds=120 + 5 * PROGRAMS_ON_A_MESH)
