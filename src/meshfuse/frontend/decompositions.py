@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.frontend.aten import RULES
+from meshfuse.frontend.aten.checks import checked
 from meshfuse.frontend.torch_internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from meshfuse.graph.arithmetic import compute_dtype
 
@@ -42,10 +44,18 @@ _PADS_FROM_THE_EDGE = (
 )
 _INDEX_FILLS = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
+_MULTILABEL_LOSS = aten.multilabel_margin_loss_forward.default
+_TAKE_PROBABILITIES = {
+    aten.bernoulli.default: ["the probabilities of bernoulli should be between 0 and 1"],
+    aten.binary_cross_entropy.default: [
+        "all elements of input should be between 0 and 1",
+        "all elements of target should be between 0 and 1",
+    ],
+}
 
 
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    if x.numel() == 0:
+    if guard_or_false(x.numel() == 0):
         return NotImplemented
     wide = x.contiguous().to(compute_dtype(x.dtype))
     shifted = wide - wide.amax(dim, keepdim=True)
@@ -69,7 +79,7 @@ def nll_loss_backward(
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if x.numel() == 0:
+    if guard_or_false(x.numel() == 0):
         return NotImplemented
     dtype = compute_dtype(x.dtype)
     grouped = x.to(dtype).reshape(n, groups, channels // groups, area)
@@ -130,6 +140,36 @@ def _in_the_inputs_layout(stock: Callable[..., Tensor]) -> Callable[..., Tensor]
     return decomposition
 
 
+def _of_probabilities(stock: Callable[..., Tensor], *messages: str) -> Callable[..., Tensor]:
+    """Eager refuses values outside [0, 1] in the first arguments, with one of these messages for each."""
+
+    def decomposition(*args: Any, **kwargs: Any) -> Tensor:
+        valid = [checked(x, (x >= 0) & (x <= 1), message) for x, message in zip(args, messages)]
+        return stock(*valid, *args[len(valid) :], **kwargs)
+
+    return decomposition
+
+
+def _without_wrapping(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Eager refuses a negative index, which the stock decomposition counts from the end."""
+
+    def decomposition(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+        past_the_end = x.shape[dim] if x.dim() else 1
+        return stock(x, dim, index.masked_fill(index < 0, past_the_end), source)
+
+    return decomposition
+
+
+def _with_classes_checked(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The labels of `multilabel_margin_loss` are classes, or -1."""
+
+    def decomposition(x: Tensor, target: Tensor, reduction: int) -> Any:
+        is_valid = (target >= -1) & (target < (x.shape[-1] if x.dim() else 1))
+        return stock(x, checked(target, is_valid, "argument #2 'target' is out of range"), reduction)
+
+    return decomposition
+
+
 def _stays_whole(op: Any) -> bool:
     return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
 
@@ -142,7 +182,10 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table |= {op: _in_eagers_format(table[op]) for op in _PADS_FROM_THE_EDGE}
     table |= {op: _in_the_inputs_layout(table[op]) for op in _INDEX_FILLS}
     table |= {op: _into_a_dense_base(op) for op in _SCATTERS}
+    table |= {op: _of_probabilities(table[op], *messages) for op, messages in _TAKE_PROBABILITIES.items()}
     return table | {
+        aten.index_copy.default: _without_wrapping(table[aten.index_copy.default]),
+        _MULTILABEL_LOSS: _with_classes_checked(table[_MULTILABEL_LOSS]),
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.native_group_norm.default: group_norm,

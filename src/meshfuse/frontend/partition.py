@@ -1,15 +1,30 @@
 """Cutting AOTAutograd's joint graph into a forward and a backward, which decides what is saved."""
 
+from collections import Counter
 from typing import Any
 
 from torch import fx
+from torch._functorch.compile_utils import rand_ops
 
-from meshfuse.frontend.torch_internals import min_cut_rematerialization_partition
+from meshfuse.frontend.aten.choose import reveals_a_size
+from meshfuse.frontend.aten.seeded import is_random
+from meshfuse.frontend.random_draws import fix_draws
+from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _give_gradients_their_lines(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    joint.graph.eliminate_dead_code()
+    fix_draws(joint.graph)
+    with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _can_merge_equal_ops(joint: fx.Graph) -> bool:
+    """The partitioner would take two draws of some kinds for one, and lose the name of a size that depends on data."""
+    draws = Counter(node.target for node in joint.nodes if is_random(node.target))
+    merges_draws = any(count > 1 and op.overloadpacket not in rand_ops for op, count in draws.items())
+    return not merges_draws and not any(map(reveals_a_size, joint.nodes))
 
 
 def _give_gradients_their_lines(joint: fx.Graph) -> None:

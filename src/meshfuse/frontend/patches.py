@@ -18,10 +18,11 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.distributed.tensor import DTensor
 
-from meshfuse.frontend import in_place, memoized
+from meshfuse.frontend import in_place, memoized, strides, windows
 from meshfuse.frontend.floats import settle_floats
 
 
@@ -95,11 +96,22 @@ def _dense_tangents() -> contextlib.AbstractContextManager[Any]:
 
 
 def _faithful_functionalization() -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd changes the meaning of some in-place ops, which can be seen only before it rewrites them."""
+    """AOTAutograd changes the meaning of some writes, and the strides of some results, before any graph exists."""
     original = FunctionalTensorMode.__torch_dispatch__
 
     def dispatch(mode: FunctionalTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return in_place.trace(lambda op, *arguments: original(mode, op, types, *arguments), op, args, kwargs or {})
+        def functionalize(op: Any, args: Any, kwargs: Any) -> Any:
+            return original(mode, op, types, args, kwargs)
+
+        if op.namespace != "aten" or any(kind not in (FunctionalTensor, FakeTensor) for kind in types):
+            return functionalize(op, args, kwargs)
+        if op._schema.is_mutable:
+            return in_place.trace(functionalize, op, args, kwargs or {})
+        results = functionalize(op, args, kwargs)
+        if op.is_view:
+            windows.record_views(op, args[0], results)
+            return results
+        return strides.as_in_eager(functionalize, op, args, kwargs or {}, results)
 
     return _patched(FunctionalTensorMode, "__torch_dispatch__", dispatch)
 

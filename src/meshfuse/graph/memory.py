@@ -17,6 +17,7 @@ from meshfuse.graph.ir import (
     Input,
     Node,
     Reduce,
+    Result,
     Scatter,
     Shape,
     Store,
@@ -25,6 +26,7 @@ from meshfuse.graph.ir import (
     positions,
 )
 from meshfuse.graph.layout import dense_strides, layout_of
+from meshfuse.graph.overwritten import before_the_call
 from meshfuse.graph.symbolic import Axis, Size, is_nonnegative, linear_parts
 
 # Each element of an inlined cat tests every piece, so a longer one is written piece by piece.
@@ -32,7 +34,7 @@ MAX_INLINED_PIECES = 16
 
 
 def plan_memory(graph: Graph) -> Graph:
-    return _expose_views(_place_writes(graph))
+    return _expose_views(_place_writes(_call_on_inputs(_call_without_copies(graph))))
 
 
 def scattered_dims(node: Node) -> dict[int, tuple[Axis | None, Size, Size]] | None:
@@ -108,6 +110,69 @@ def _overwriters(graph: Graph) -> dict[Node, Node]:
         if lifetimes.ends_by(target, store) and (not users[store] or _is_laid_out_as(target, store.op.strides)):
             overwriters[store] = target
     return overwriters
+
+
+def _first_version(value: Node) -> Node:
+    """What was in its memory before any call overwrote that."""
+    while earlier := before_the_call(value):
+        value = earlier
+    return value
+
+
+def _call_without_copies(graph: Graph) -> Graph:
+    """Hands a call that overwrites an operand the tensor itself, if that is ours to change and is not read again."""
+    new_values = {copy: node for node in graph.nodes if (copy := before_the_call(node))}
+    if not new_values:
+        return graph
+    lifetimes, targets = _Lifetimes(graph, pinned=set()), {update.target for update in graph.updates}
+    homes: dict[Node, Node] = {}  # where each new value lies, if not in a copy
+    given: dict[Node, Node] = {}  # each tensor that a call gets, with the copy that it replaces
+    for copy, new_value in new_values.items():
+        source = copy.inputs[0]
+        home = homes.get(source, source)
+        if home in targets:  # the call may read it under another name too, as it would in eager
+            is_free = lifetimes.ends_by(source, new_value) and lifetimes.last_read[new_value] < math.inf
+        else:
+            is_free = _is_ours(source) and lifetimes.ends_by(source, copy)
+        assert isinstance(copy.op, Store)
+        if is_free and source not in given and _is_laid_out_as(source, copy.op.strides):
+            given[source], homes[new_value] = copy, home
+    skipped = set(given.values())
+    return rewrite(graph, lambda builder, node, inputs: inputs[0] if node in skipped else None)
+
+
+def _is_ours(node: Node) -> bool:
+    """Whether it is a call's result that shares memory with no other value."""
+    call = node.inputs[0] if isinstance(node.op, Result) else None
+    if call is None or not isinstance(call.op, Call) or loop_of(call) or collective_of(call):
+        return False
+    return not call.op.aliases or before_the_call(node) is not None
+
+
+def _call_on_inputs(graph: Graph) -> Graph:
+    """Where calls give an input its last value, drops that update, or moves it up to the value that they start from."""
+    last = {update: update.value.inputs[0] for update in graph.updates if isinstance(update.value.op, Store)}
+    firsts = {update: _first_version(value) for update, value in last.items() if before_the_call(value)}
+    if not firsts:
+        return graph
+    users, lifetimes = graph.users(), _Lifetimes(graph, pinned=set())
+    kept = [update for update in graph.updates if firsts.get(update) is not update.target]
+    moved = {
+        update: Update(update.target, first)
+        for update, first in firsts.items()
+        if isinstance(first.op, Store)
+        and _is_laid_out_as(update.target, first.op.strides)
+        and lifetimes.last_read[first] < math.inf
+        and [*firsts.values()].count(first) == 1
+        and not users[update.value]
+    }
+    while True:
+        trial = Builder(graph.nodes).finish(graph.outputs, [moved.get(update, update) for update in kept])
+        overwriters = _overwriters(trial)
+        placed = {update: early for update, early in moved.items() if overwriters.get(early.value) is early.target}
+        if len(placed) == len(moved):
+            return trial
+        moved = placed
 
 
 def _is_laid_out_as(node: Node, strides: Shape) -> bool:

@@ -5,6 +5,7 @@ from meshfuse.frontend.aten import (  # noqa: F401
     arithmetic,
     bits,
     casts,
+    checks,
     division,
     factories,
     foreach,
@@ -12,6 +13,7 @@ from meshfuse.frontend.aten import (  # noqa: F401
     norms,
     pointwise,
     reductions,
+    seeded,
     views,
 )
 from meshfuse.frontend.aten.convert import to_graph

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._inductor.inductor_prims import fma
 
 from meshfuse.frontend.aten.dtypes import FLOATS, NUMBERS
 from meshfuse.frontend.aten.rules import (
@@ -121,6 +122,12 @@ def addcmul(site: Site, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> 
 @lowers(aten.addcdiv.default, dtypes=FLOATS)
 def addcdiv(site: Site, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Tensor:
     return _multiply_add(site.wide(a) / site.wide(b), site.wide(value), site.wide(x))
+
+
+@lowers(fma, dtypes=NUMBERS)
+def fused_multiply_add(site: Site, a: Operand, b: Operand, c: Operand) -> Tensor:
+    """Dynamo writes `addcmul_`, `addcdiv_` and `add_` with a tensor for `alpha` in terms of this."""
+    return _multiply_add(site.wide(a), site.wide(b), site.wide(c))
 
 
 def _has_one_dtype(*operands: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 
 from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE, Dtypes, overflows
 from meshfuse.frontend.aten.rules import CPU, RULES, aten, known_equal
@@ -30,6 +31,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(element)
 
 
+def device_of(node: fx.Node) -> torch.device:
+    return next(tensors_in(example_of(node))).device
+
+
 def is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
@@ -45,6 +50,19 @@ def _is_update(node: fx.Node) -> bool:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_writing_op(node: fx.Node) -> bool:
+    """Whether it wraps a custom op that writes to its arguments."""
+    if node.target is not auto_functionalized_v2 or not isinstance(op := node.args[0], OpOverload):
+        return False
+    bases = example_of(node.kwargs["_all_bases"])
+    return bool(bases) and all(map(is_strided, bases)) and not any(result.alias_info for result in op._schema.returns)
+
+
+def reveals_a_size(node: fx.Node) -> bool:
+    """Whether only running it tells a size or an integer that later ops may use."""
+    return any(symbol.is_integer for symbol in node.meta.get("unbacked_bindings") or ())
 
 
 def may_alias(node: fx.Node) -> bool:
@@ -73,7 +91,7 @@ def _has_overflowing_number(node: fx.Node) -> bool:
     return any(isinstance(scalar, int | float) and overflows(scalar, example_of(node).dtype) for scalar in scalars)
 
 
-def _has_rule(node: fx.Node) -> bool:
+def has_rule(node: fx.Node) -> bool:
     rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
     if rule is None or not _kernels_can_take(node, rule.dtypes):
         return False
@@ -88,6 +106,7 @@ class Choices:
     def __init__(self, graph: fx.Graph, on_mesh: bool) -> None:
         self._on_mesh = on_mesh
         self.updates: set[fx.Node] = set()
+        self.writing_ops: set[fx.Node] = set()  # that we call ourselves, without their wrapper
         self.generated: set[fx.Node] = set()
         self.stored: dict[fx.Node, bool] = {}  # what PyTorch will see, and whether it must be distinct
         self.true_views: set[fx.Node] = set()  # for which a copy will not do
@@ -121,14 +140,24 @@ class Choices:
         elif _is_update(node) and self._has_target(node):
             self.updates.add(node)
             self._expose(node.all_input_nodes[-1], distinct=True)
-        elif _has_rule(node) and self._has_target(node):
+        elif has_rule(node) and self._has_target(node):
             self.generated.add(node)
+        elif is_writing_op(node) and not self._on_mesh and self._can_copy_bases(node):
+            self.writing_ops.add(node)
+            fx.node.map_arg(
+                [value for name, value in node.kwargs.items() if name != "_all_bases"],
+                lambda operand: self._expose(operand, distinct=False),
+            )
         elif node.target not in _READ_NO_ELEMENTS:
             for operand in node.all_input_nodes:
                 self._expose(operand, distinct=mutates(node) or may_alias(node))
 
+    def _can_copy_bases(self, node: fx.Node) -> bool:
+        bases = example_of(node.kwargs["_all_bases"])
+        return all(base.dtype in STORABLE and not base.is_neg() and generates_for(base.device) for base in bases)
+
     def _has_target(self, node: fx.Node) -> bool:
-        return self._on_mesh or generates_for(next(tensors_in(example_of(node))).device)
+        return self._on_mesh or generates_for(device_of(node))
 
     def _expose(self, node: fx.Node, distinct: bool) -> None:
         """Give the tensor that `node` is a view of the memory that it has in eager."""

@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.frontend.aten.choose import Choices, example_of, is_strided, may_alias, mutates, tensors_in
+from meshfuse.frontend.aten import custom_ops, seeded
+from meshfuse.frontend.aten.choose import (
+    Choices,
+    example_of,
+    is_strided,
+    is_writing_op,
+    may_alias,
+    mutates,
+    reveals_a_size,
+    tensors_in,
+)
 from meshfuse.frontend.aten.rules import CPU, RULES, HostNumber, Site, aten
 from meshfuse.frontend.aten.sizes import SizeConverter
 from meshfuse.graph import primitives as P
@@ -34,9 +44,11 @@ from meshfuse.graph.ir import (
     Update,
 )
 from meshfuse.graph.layout import dense_strides, layout_of
+from meshfuse.graph.overwritten import overwritten
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
 _SEEDS_PER_DRAW = 256
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
 def to_graph(module: fx.GraphModule, on_mesh: bool = False) -> Graph:
@@ -54,12 +66,23 @@ def _users_line(stack_trace: str) -> Origin:
 def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
     calls, previous = 0, None
     for node in nodes:
-        op = str(node.meta.get("original_aten") or node.target)
+        op = str(node.args[0] if is_writing_op(node) else node.meta.get("original_aten") or node.target)
         line = _users_line(node.stack_trace or "")
         source = (op, node.meta.get("seq_nr"), line)
         is_next_part = op != str(node.target) and source == previous
         calls, previous = calls + (not is_next_part), source
         yield replace(line, op=op, call=calls)
+
+
+class _Operands(dict[Node, Operand]):
+    """The inputs of one call."""
+
+    def refer(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.refer(element) for element in value]
+        if isinstance(value, Tensor | Node):
+            return self.setdefault(value.node if isinstance(value, Tensor) else value, Operand(len(self)))
+        return value
 
 
 class _Converter:
@@ -72,7 +95,7 @@ class _Converter:
         self.input_count = 0
         self.seeds: dict[torch.device, list[Tensor]] = {}
         self.choices = choices
-        self.seeds_to_draw = sum(map(_is_random, self.choices.generated))
+        self.seeds_to_draw = sum(seeded.is_random(node.target) for node in self.choices.generated)
 
     def convert(self) -> Graph:
         *body, output = self.module.graph.nodes
@@ -86,7 +109,7 @@ class _Converter:
         outputs = [self._output(result) for result in output.args[0] or ()]
         for number, (update, views) in self.choices.views_of_updates.items():
             outputs[number] = self._in_updated_input(update, views)
-        return self.builder.finish(outputs, self.updates)
+        return _without_unused_products(self.builder.finish(outputs, self.updates))
 
     def _convert(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
@@ -101,8 +124,12 @@ class _Converter:
             return self.sizes.size(example)
         if node.target is aten._assert_tensor_metadata.default:
             return None
+        if node.target is seeded.seeds:
+            return self._draw_seeds(*node.args)  # type: ignore[arg-type]
         if node in self.choices.updates:
             return self._update(*fx.node.map_arg(node.args[:2], self.values.__getitem__))
+        if node in self.choices.writing_ops:
+            return self._call_in_place(node)
         if node.target is operator.getitem and isinstance(elements := self.values[node.all_input_nodes[0]], list):
             value = operator.getitem(elements, node.args[1])
         elif node in self.choices.generated:
@@ -172,19 +199,41 @@ class _Converter:
         return self._results(self._add_call(node), node.meta.get("val"), ())
 
     def _add_call(self, node: fx.Node) -> Node:
-        operands: dict[Node, Operand] = {}
-
-        def refer(value: Any) -> Any:
-            if isinstance(value, list):
-                return [refer(element) for element in value]
-            if isinstance(value, Tensor | Node):
-                return operands.setdefault(value.node if isinstance(value, Tensor) else value, Operand(len(operands)))
-            return value
-
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: refer(self.values[operand]))
+        operands = _Operands()
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: operands.refer(self.values[operand]))
         is_listed = any(operand.type for operand in operands) or bool(list(tensors_in(example_of(node))))
-        op = Call(node.target, args, dict(kwargs), may_alias(node), mutates(node), is_listed)
+        # A kernel may use the size without reading the result, so none may move up past this call either.
+        is_barrier = mutates(node) or reveals_a_size(node)
+        op = Call(node.target, args, dict(kwargs), may_alias(node), is_barrier, is_listed)
         return self.builder.add(op, list(operands), None)
+
+    def _call_in_place(self, node: fx.Node) -> list[Any]:
+        """Returns the op's results, and then the new value of each base."""
+        bases: Any = node.kwargs["_all_bases"]
+        copies = [self.values[base].stored(self._strides_to_store(example_of(base)), distinct=True) for base in bases]
+        operands = _Operands()
+        operands.refer(copies)  # a call that mutates is taken to write its first operand
+
+        def argument(value: Any) -> Any:
+            if not isinstance(value, custom_ops.View):
+                return operands.refer(self.values[value]) if isinstance(value, fx.Node) else value
+            base = copies[value.base]
+            if value.geometry is None:
+                return operands.refer(base)
+            view = Call(custom_ops.view_of, (Operand(0), *value.geometry), {}, aliases=True, is_listed=False)
+            return operands.refer(self._results(self.builder.add(view, [base.node], None), None, ()))
+
+        kwargs = fx.node.map_aggregate(custom_ops.arguments_of(node, self.sizes.size), argument)
+        call = self.builder.add(Call(node.args[0], (), dict(kwargs), mutates=True), list(operands), None)
+        examples = node.meta["val"][: -len(bases)]
+        results = self._results(call, examples, ()) if len(examples) > 1 else [self._results(call, examples[0], ())]
+        for copy in copies:
+            mark = Call(overwritten, (Operand(0),), {}, aliases=True, mutates=True, is_listed=False)
+            marked = self.builder.add(mark, [copy.node], None)
+            results.append(
+                Tensor(self.builder, self.builder.add(Result(copy.node.op.strides, ()), [marked], copy.type))
+            )
+        return results
 
     def _results(self, call: Node, example: Any, path: tuple[int, ...]) -> Any:
         if isinstance(example, list | tuple):
@@ -196,12 +245,15 @@ class _Converter:
         """A fresh seed from torch's generator, as data, so that kernels stay pure and CUDA graphs advance it."""
         if not self.seeds.get(device):
             count = min(_SEEDS_PER_DRAW, self.seeds_to_draw)
-            draw = Call(aten.randint.low, (-(2**63), 2**63 - 1, [count]), {"device": device}, is_listed=False)
-            call = self.builder.add(draw, [], None)
-            type = TensorType((count,), torch.int64, device)
-            drawn = Tensor(self.builder, self.builder.add(Result((1,), ()), [call], type))
+            drawn = self._draw_seeds(count, device)
             self.seeds[device] = [drawn.view((), [number]) for number in range(count)]
         return self.seeds[device].pop(0)
+
+    def _draw_seeds(self, count: int, device: torch.device) -> Tensor:
+        draw = Call(aten.randint.low, (-(2**63), 2**63 - 1, [count]), {"device": device}, is_listed=False)
+        call = self.builder.add(draw, [], None)
+        type = TensorType((count,), torch.int64, device)
+        return Tensor(self.builder, self.builder.add(Result((1,), ()), [call], type))
 
     def _output(self, result: Any) -> Output:
         if not isinstance(result, fx.Node):
@@ -226,5 +278,11 @@ def _has_unknown_strides(view: Node) -> bool:
     return isinstance(view.base.op, InMemory) and layout_of(view) is None
 
 
-def _is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+def _without_unused_products(graph: Graph) -> Graph:
+    """A checkpoint repeats an op even for a later one that takes only its shape, as a dropout mask does."""
+    needed = {*graph.results, *(update.value for update in graph.updates)}
+    for node in reversed(graph.nodes):
+        op = node.inputs[0].op if isinstance(node.op, Result) else node.op
+        if node in needed or isinstance(op, Input) or (isinstance(op, Call) and op.target not in _PRODUCTS):
+            needed.update((node, *node.inputs))
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node in needed))
