@@ -3,7 +3,6 @@
 import argparse
 import functools
 import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn

@@ -10,7 +10,6 @@ channel.py     the collectives of compiled programs, on any process group
 launch.py      finding the other ranks
 keys.py        gathering in the store, under keys that no earlier group has used
 presence.py    waiting there, and noticing a rank that will never come
-roll.py        the meetings that ranks hold there after each trace
 """
 
 from typing import Any

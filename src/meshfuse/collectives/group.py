@@ -13,7 +13,6 @@ from torch import Tensor
 
 from meshfuse import log
 from meshfuse.collectives import BACKEND, net, operations, switches
-from meshfuse.collectives.presence import Reasons
 from meshfuse.collectives.shm.mailbox import Mailbox
 from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.shm.window import SharedWindow
@@ -183,15 +182,6 @@ class MeshfuseGroup(dist.ProcessGroup):
         return group
 
     splitGroup = split_group  # what C++ calls
-
-    def obstacles(self) -> Reasons:
-        """The peers that SHM shows to have stopped, or to be in a collective that this rank has not begun."""
-        return self._shm.window.obstacles() if self._shm else {}  # type: ignore[attr-defined]
-
-    def give_up(self, error: BaseException) -> None:
-        """Break the group, and tell the peers that wait on SHM or P2P why."""
-        for transport in filter(None, (self._p2p, self._shm)):
-            transport.window.fail(error)
 
     def get_group_store(self) -> dist.Store:
         return self._team.store

@@ -67,9 +67,6 @@ class Exchange:
     def post(self, rank: int, value: str) -> None:
         self._store.set(self._keys[rank], value)
 
-    def withdraw(self, rank: int) -> None:
-        self._store.delete_key(self._keys[rank])
-
     def is_complete(self) -> bool:
         return self._store.check(list(self._keys.values()))
 

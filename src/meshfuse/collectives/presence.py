@@ -1,12 +1,11 @@
 """Waiting on the store for other ranks, and knowing when one of them will never come."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 
 from meshfuse.collectives import BACKEND
 
@@ -44,9 +43,7 @@ def departures(ranks: Sequence[int]) -> Reasons:
     return {rank: "died or left: Gloo has lost its connection" for rank in peers if gloo and _has_hung_up(gloo, rank)}
 
 
-def wait_for(
-    gathering: Gathering, seconds: float, obstacles: Callable[[Sequence[int]], Reasons] = departures
-) -> Reasons:
+def wait_for(gathering: Gathering, seconds: float) -> Reasons:
     """Wait until the gathering is complete, or return why it cannot be. A late rank's reason is empty."""
     start = last_look = time.monotonic()
     # Polling, unlike the store's own wait, can be interrupted by Ctrl-C.
@@ -55,19 +52,12 @@ def wait_for(
         is_overdue = now - start > seconds
         if is_overdue or now - last_look > _LOOK_SECONDS:
             last_look = now
-            reasons = dict.fromkeys(gathering.ranks if is_overdue else (), "") | obstacles(gathering.ranks)
+            reasons = dict.fromkeys(gathering.ranks if is_overdue else (), "") | departures(gathering.ranks)
             # Arrivals are read last: a rank may arrive and then leave, and that is no fault.
             if reasons := {rank: reason for rank, reason in reasons.items() if not gathering.has_arrived(rank)}:
                 return reasons
         time.sleep(min(0.001 + (now - start) / 10, 0.1))
     return {}
-
-
-def our_group_of(ranks: Sequence[int]) -> "MeshfuseGroup | None":
-    """The oldest group of just these ranks, if it is ours. Later ones often belong to other threads."""
-    wanted = set(ranks)
-    group = next((group for group, members in _world.pg_group_ranks.items() if members.keys() == wanted), None)
-    return None if group is None else ours(group)
 
 
 def ours(group: dist.ProcessGroup) -> "MeshfuseGroup | None":

@@ -30,15 +30,6 @@ class Turns:
         while self.waiting and self._running_thread is None:
             self._run_next()
 
-    def is_idle(self) -> bool:
-        """Whether every collective that this rank has begun is done."""
-        if not self.lock.acquire(blocking=False):
-            return False
-        try:
-            return not self.waiting
-        finally:
-            self.lock.release()
-
     def close(self) -> None:
         self._background.stop()
 

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from meshfuse.collectives.call import Call, describe, disagreement, late, stranded
-from meshfuse.collectives.presence import Reasons
+from meshfuse.collectives.call import Call, disagreement, late, stranded
 from meshfuse.collectives.reductions import Reduction
 from meshfuse.collectives.shm.combine import compile_combine
 from meshfuse.collectives.shm.native import Context, Verdict
@@ -104,21 +103,6 @@ class SharedWindow:
 
     def check(self) -> None:
         self._segment.check()
-
-    def obstacles(self) -> Reasons:
-        """The peers that have stopped, or are in a collective that this rank has not begun."""
-        segment, team = self._segment, self._team
-        peers = [rank for rank in range(team.size) if rank != team.rank]
-        # Their steps are read first, since this rank's background thread may be keeping up with them.
-        steps = {rank: segment.step(rank) for rank in peers}
-        is_idle = self._turns.is_idle()
-        reasons = {}
-        for rank, step in steps.items():
-            if fate := segment.fate(rank):
-                reasons[team.global_ranks[rank]] = fate
-            elif is_idle and _is_before(segment.step(team.rank), step):
-                reasons[team.global_ranks[rank]] = f"has gone on to {describe(segment.call(rank, step))}"
-        return reasons
 
     def fail(self, error: BaseException) -> None:
         self._segment.fail(error)

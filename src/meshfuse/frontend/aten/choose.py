@@ -65,6 +65,14 @@ def reveals_a_size(node: fx.Node) -> bool:
     return any(symbol.is_integer for symbol in node.meta.get("unbacked_bindings") or ())
 
 
+def reads_a_float_argument(node: fx.Node) -> bool:
+    """Dynamo passes a Python float that changes as a 0-dim tensor, and reads it back. That is no op of the user."""
+    if node.target is not aten._local_scalar_dense.default or node.all_input_nodes[0].op != "placeholder":
+        return False
+    argument = example_of(node.args[0])
+    return (argument.dim(), argument.dtype, argument.device) == (0, torch.float64, CPU)
+
+
 def may_alias(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         return node.target in _UNDECLARED_ALIASES or any(result.alias_info for result in node.target._schema.returns)

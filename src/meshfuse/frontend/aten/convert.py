@@ -18,6 +18,7 @@ from meshfuse.frontend.aten.choose import (
     is_writing_op,
     may_alias,
     mutates,
+    reads_a_float_argument,
     reveals_a_size,
     tensors_in,
 )
@@ -202,6 +203,7 @@ class _Converter:
         operands = _Operands()
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: operands.refer(self.values[operand]))
         is_listed = any(operand.type for operand in operands) or bool(list(tensors_in(example_of(node))))
+        is_listed = is_listed and not reads_a_float_argument(node)
         # A kernel may use the size without reading the result, so none may move up past this call either.
         is_barrier = mutates(node) or reveals_a_size(node)
         op = Call(node.target, args, dict(kwargs), may_alias(node), is_barrier, is_listed)
