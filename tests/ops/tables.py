@@ -63,8 +63,14 @@ def as_accurate(ours, eagers, precise):
     return torch.tensor(is_close(ours, eagers) or is_as_accurate(ours, eagers, precise())).expand(ours.shape)
 
 
+def _function(expression, operands):
+    """It takes the operands by name. A trace cannot follow `eval`, so that comes first."""
+    names = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan}
+    return eval(f"lambda {', '.join(operands)}: {expression}", names)
+
+
 def _evaluate(expression, operands):
-    return eval(expression, {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan, **operands})
+    return _function(expression, operands)(**operands)
 
 
 def _is_accepted(expression, operands):
@@ -95,11 +101,8 @@ def check_table(target, expressions, agree=same_bits, on_host=(), **operands):
     with warnings.catch_warnings(action="ignore"), generating_for(target):
         accepted = [expression for expression in expressions if _is_accepted(expression, operands)]
         assert accepted
-
-        def table(operands):
-            return [_evaluate(expression, operands) for expression in accepted]
-
-        report, results = report_and_result(meshfuse.jit(table), operands)
+        table = _function(f"[{', '.join(f'({expression})' for expression in accepted)}]", operands)
+        report, results = report_and_result(meshfuse.jit(table), *operands.values())
         differences = [_difference(each, ours, operands, agree) for each, ours in zip(accepted, results, strict=True)]
     assert not any(differences), "\n".join(filter(None, differences))
     assert report.fallbacks + report.library_calls == [], report.fallbacks
