@@ -61,7 +61,7 @@ def test_sweep(bench, target):
 @on_devices
 def test_overhead(bench, target):
     figures, words = bench(f"overhead --device {target} --samples 1 --backends eager meshfuse jit")
-    assert list(figures["rows"]) == ["two_ops", "two_ops_train"]
+    assert list(figures["rows"]) == ["two_ops", "two_ops_train", "modules"]
     assert f"{figures['rows']['two_ops']['jit']['seconds'] * 1e6:.1f} µs" in words
 
 

@@ -1,14 +1,18 @@
+import logging
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 
 from meshfuse.collectives.direct import transport_for
+from meshfuse.log import logger
 
 
 @pytest.fixture
-def transport(world, caplog):
+def transport(world):
     """The default group's own transport. A test that has it fails if a call goes to Gloo or NCCL by mistake."""
     group = dist.group.WORLD
-    with caplog.at_level("INFO", logger="meshfuse"):  # which puts the reason for a fall back in the rank's log
+    with mock.patch.object(logger, "isEnabledFor", lambda level: level >= logging.INFO):  # to log why it falls back
         transport = transport_for(group, world.device)
     assert transport is not None, "the group fell back to NET"
 

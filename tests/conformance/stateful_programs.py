@@ -67,7 +67,9 @@ def _program(rng):
     if has_two_runs:  # with the same first call or not, and then other floats
         runs.append(_run(draft, is_module, calls=len(first), first=rng.choice((first[0], first[0], None))))
     state = [name for variable in draft.variables for name in _names_of(variable)]
-    attributes = [f"sorted(vars({name}))" for name in ("holder", "Holder", "model", "model.inner")]
+    # torch.compile itself marks a module, whatever the backend.
+    owners = "holder", "Holder", "model", "model.inner"
+    attributes = [f"sorted(vars({name}).keys() - {{'_is_torch_compile'}})" for name in owners]
     return StatefulProgram(_source(draft, is_module), (*state, *attributes), tuple(runs))
 
 

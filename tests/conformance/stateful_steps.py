@@ -113,7 +113,9 @@ class StatefulDraft:
         if suitable and self.rng.random() < 0.3:
             return self.rng.choice(suitable)
         kind = self.rng.choice([*(_WRITES if is_written else _USES), "float"])
-        self.variables.append(Variable(f"s{len(self.variables)}", kind, self.rng.choice([*_PLACES]), is_written))
+        # An instance would see its class's function as a method.
+        place = self.rng.choice([place for place in _PLACES if (kind, place) != ("function", "inherited")])
+        self.variables.append(Variable(f"s{len(self.variables)}", kind, place, is_written))
         return self.variables[-1]
 
     def operand(self):

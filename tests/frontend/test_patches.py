@@ -1,19 +1,21 @@
 """Each of the attributes of torch that we replace still has an effect, and is put back."""
 
 import contextlib
-from unittest import mock
+import functools
 
 import pytest
 import torch
-from through_dynamo import check_calls
+from through_dynamo import check_calls, compiled, reports
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from meshfuse.frontend import patches
+import meshfuse
+from meshfuse.frontend import patches, warm_start
+from meshfuse.frontend.jit import frames
 
 
 def _overlapping_result(x):
-    return (x * 2).expand(4, 5)
+    return (x * 2).unfold(0, 3, 1)
 
 
 def _write_through_windows(x):
@@ -22,15 +24,67 @@ def _write_through_windows(x):
     return y
 
 
-NEEDED_BY = {"_dense_tangents": _overlapping_result, "_faithful_functionalization": _write_through_windows}
+@torch.library.custom_op("meshfuse_tests::negate", mutates_args=("x",))
+def negate(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def _leaf():
+    return torch.randn(5, requires_grad=True)
+
+
+def _change_a_float():
+    x = torch.randn(5)
+    with reports() as found:
+        ours = compiled(lambda x, scale: torch.add(x, x, alpha=scale))
+        for scale in (0.5, 0.25, 0.75):
+            torch.testing.assert_close(ours(x, scale), x + x * scale)
+    assert len(found) == 2  # with the first value, and with any
+
+
+def _use_a_cache():
+    made = []
+
+    @functools.lru_cache
+    def table(length):
+        made.append(length)
+        return torch.ones(length)
+
+    compiled = meshfuse.jit(lambda x: x + table(5))
+    compiled(_leaf()), compiled(_leaf())
+    assert made == [5]
+
+
+def _read_globals_of_a_script():
+    script = {"__name__": "math", "pi": 3}
+    exec("def times_pi(x): return x * pi", script)
+    ours = meshfuse.jit(script["times_pi"])
+    for script["pi"] in (3, 4):
+        assert ours(torch.ones(())) == script["pi"]
+
+
+# The releases of torch that no longer need a patch.
+MENDED_IN = {"_globals_are_the_functions_own": "2.16"}
+NEEDED_BY = {
+    "_dense_tangents": lambda: check_calls("cpu", _overlapping_result, (_leaf(),)),
+    "_faithful_functionalization": lambda: check_calls("cpu", _write_through_windows, (_leaf(),)),
+    "_floats_stay_numbers": _change_a_float,
+    "_views_keep_their_offsets": lambda: check_calls("cpu", lambda x: negate(x[1:3]), (torch.randn(6)[1:],)),
+    "_caches_are_used": _use_a_cache,
+    "_globals_are_the_functions_own": _read_globals_of_a_script,
+    "scalar_indices_stay_unread": lambda: meshfuse.explain(lambda x: x[x.argmax()] * 2, torch.randn(5)),
+}
 
 
 @pytest.mark.parametrize("patch", NEEDED_BY)
-def test_a_program_is_right_with_the_patch_and_wrong_without(patch):
-    arguments = (torch.randn(5, requires_grad=True),)
-    check_calls("cpu", NEEDED_BY[patch], arguments)
-    with mock.patch.object(patches, patch, contextlib.nullcontext), pytest.raises((AssertionError, RuntimeError)):
-        check_calls("cpu", NEEDED_BY[patch], arguments)
+def test_a_program_is_right_with_the_patch_and_wrong_without(patch, monkeypatch):
+    monkeypatch.setattr(warm_start, "graph_key", lambda *_: None)
+    NEEDED_BY[patch]()
+    if patch in MENDED_IN and torch.__version__ >= MENDED_IN[patch]:
+        return
+    monkeypatch.setattr(frames if hasattr(frames, patch) else patches, patch, contextlib.nullcontext)
+    with pytest.raises((AssertionError, RuntimeError, meshfuse.MeshfuseError)):
+        NEEDED_BY[patch]()
 
 
 def test_nothing_stays_patched():

@@ -4,9 +4,18 @@ import contextlib
 
 import pytest
 import torch
+from harness import check
 from torch.testing import assert_close
 
 from meshfuse import explain, jit
+
+
+def test_a_computed_index_stays_in_the_graph():
+    def pick(x, scores):
+        x[scores.argmin()] = 0
+        return x[:, scores.argmax()] * 2
+
+    check("cpu", pick, torch.randn(3, 3), torch.randn(3), exact=True)
 
 
 def test_the_index_is_read_at_each_call(programs):

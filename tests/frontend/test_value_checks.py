@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from through_dynamo import compiled, reports
+from through_dynamo import check_calls, compiled, reports
 from torch import tensor
 
 X = torch.linspace(0.1, 0.9, 12).view(3, 4)
@@ -37,6 +37,12 @@ def test_a_bad_value_is_refused(name):
     for run in (function, ours):
         with pytest.raises((RuntimeError, IndexError)):
             run(tensor(bad))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_labels_after_the_first_minus_one_do_not_count(reduction):
+    labels = tensor([[3, 0, -1, 1], [2, 2, 1, 0], [-1, 0, 1, 2]])
+    check_calls("cpu", lambda x: F.multilabel_margin_loss(x, labels, reduction=reduction), (X.sin().requires_grad_(),))
 
 
 def test_a_checked_loss_has_a_gradient():

@@ -41,7 +41,8 @@ def _then_read(write):
 @pytest.mark.parametrize("layout", ["dense", "gapped"])
 @pytest.mark.parametrize("write", THROUGH_WINDOWS)
 def test_a_write_through_a_window_changes_only_its_elements(target, write, layout):
-    check_calls(target, _then_read(THROUGH_WINDOWS[write]), (LAYOUTS[layout](),))
+    is_one_graph = (write, layout) != ("out", "gapped")  # Dynamo leaves an `out=` with gaps to Python
+    check_calls(target, _then_read(THROUGH_WINDOWS[write]), (LAYOUTS[layout](),), fullgraph=is_one_graph)
 
 
 @on_devices

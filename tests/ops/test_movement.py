@@ -40,10 +40,8 @@ def test_views_of_an_input_need_no_kernel(target):
 
 @on_devices
 def test_gradients(target):
-    def move(x, y):
-        names = {"torch": torch, "F": F, "x": x, "y": y}
-        return [eval(expression, names) * 2 for expression in VIEWS[:6] + VIEWS[7:] + COPIES]
-
+    doubled = ", ".join(f"({expression}) * 2" for expression in VIEWS[:6] + VIEWS[7:] + COPIES)
+    move = eval(f"lambda x, y: [{doubled}]", {"torch": torch, "F": F})
     check(target, move, *(x.requires_grad_() for x in _operands(torch.float64).values()))
 
 

@@ -54,9 +54,13 @@ def test_a_slow_compile_says_what_it_is_doing_and_is_erased(compiler, terminal, 
 
 
 def test_tracing_counts_as_compiling(terminal):
-    def function(x):
+    @torch.compiler.assume_constant_result
+    def wait_while_traced():
         terminal.wait_for("tracing")
-        return x + 1
+        return 1
+
+    def function(x):
+        return x + wait_while_traced()
 
     with contextlib.redirect_stderr(terminal):
         assert len(meshfuse.explain(function, torch.ones(3)).kernels) == 1

@@ -87,10 +87,10 @@ def test_the_next_matmul_runs_before_a_late_peer_joins_the_first_all_reduce(worl
     start = GroupChannel.start
 
     def counted_start(*tensors):
+        if world.rank == 1:
+            world.store.wait(["rank 0 multiplied 2"])
         world.store.set(f"rank {world.rank} multiplied {world.store.add(f'count {world.rank}', 1)}", "")
         return start(*tensors)
 
     monkeypatch.setattr(GroupChannel, "start", counted_start)
-    if world.rank == 1:
-        world.store.wait(["rank 0 multiplied 2"])
     torch.testing.assert_close(compiled(*arguments).to_local(), F.linear(x, w))

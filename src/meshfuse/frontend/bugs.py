@@ -1,7 +1,6 @@
 """Turning a failure inside the compiler into an error that a user can act on."""
 
 import contextlib
-import re
 import tempfile
 from collections.abc import Iterator
 from typing import NoReturn
@@ -9,12 +8,12 @@ from typing import NoReturn
 import torch
 from torch import fx
 
-from meshfuse.errors import CollectiveError, InternalError, ShardingError
+from meshfuse.errors import InternalError, MeshfuseError
+from meshfuse.frontend.lines import origin_in
 from meshfuse.frontend.repro import write_script
 from meshfuse.version import VERSION
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?\s*(.*)')
-_NOT_OUR_BUGS = (ShardingError, CollectiveError, MemoryError, torch.OutOfMemoryError)
+_NOT_OUR_BUGS = (MeshfuseError, MemoryError, torch.OutOfMemoryError)
 
 _MESSAGE = """\
 meshfuse failed to compile your program. This is a bug in meshfuse, not in your code.
@@ -44,20 +43,18 @@ class BugReporter:
             self.report(failure)
 
     def report(self, failure: Exception) -> NoReturn:
-        if isinstance(failure, _NOT_OUR_BUGS) or getattr(failure, "is_reported", False):
+        if isinstance(failure, _NOT_OUR_BUGS):
             raise failure
         origin = getattr(failure, "origin", None)
-        error = InternalError(
+        raise InternalError(
             _MESSAGE.format(
-                line=f"{origin.file}:{origin.line}: {origin.code}" if origin and origin.line else self._first_line,
+                line=str(origin) if origin and origin.line else self._first_line,
                 cause=f"{type(failure).__name__}: {failure}",
                 script=self._save_script(),
                 version=VERSION,
                 torch_version=torch.__version__,
             )
-        )
-        error.is_reported = True  # type: ignore[attr-defined]
-        raise error from failure
+        ) from failure
 
     def _script_text(self) -> str:
         return write_script(self._module) if self._module else self._script
@@ -77,7 +74,6 @@ class BugReporter:
 
 def _first_line(module: fx.GraphModule) -> str:
     for node in module.graph.nodes:
-        if node.op != "placeholder" and (frames := _FRAME.findall(node.stack_trace or "")):
-            file, line, code = frames[-1]
-            return f"{file}:{line}: {code}"
+        if node.op != "placeholder" and (origin := origin_in(node.stack_trace or "")).line:
+            return str(origin)
     return "an unknown line"

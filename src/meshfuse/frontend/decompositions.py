@@ -44,7 +44,6 @@ _PADS_FROM_THE_EDGE = (
 )
 _INDEX_FILLS = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
-_MULTILABEL_LOSS = aten.multilabel_margin_loss_forward.default
 _TAKE_PROBABILITIES = {
     aten.bernoulli.default: ["the probabilities of bernoulli should be between 0 and 1"],
     aten.binary_cross_entropy.default: [
@@ -134,8 +133,11 @@ def _in_eagers_format(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _in_the_inputs_layout(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The stock decomposition gets it by a fallback, or in torch 2.11 by a write that AOTAutograd rejects."""
 
-    def decomposition(x: Tensor, *args: Any) -> Tensor:
-        return aten.copy(torch.empty_like(x), stock(x.clone(memory_format=torch.contiguous_format), *args))
+    def decomposition(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+        # It goes through `index_copy`, which does not count from the end.
+        index = torch.where(index < 0, index + (x.shape[dim] if x.dim() else 1), index)
+        filled = stock(x.clone(memory_format=torch.contiguous_format), dim, index, value)
+        return aten.copy(torch.empty_like(x), filled)
 
     return decomposition
 
@@ -160,16 +162,6 @@ def _without_wrapping(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return decomposition
 
 
-def _with_classes_checked(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """The labels of `multilabel_margin_loss` are classes, or -1."""
-
-    def decomposition(x: Tensor, target: Tensor, reduction: int) -> Any:
-        is_valid = (target >= -1) & (target < (x.shape[-1] if x.dim() else 1))
-        return stock(x, checked(target, is_valid, "argument #2 'target' is out of range"), reduction)
-
-    return decomposition
-
-
 def _stays_whole(op: Any) -> bool:
     return op.overloadpacket in _KEPT_WHOLE or (op in RULES and op.overloadpacket not in _OPAQUE_TO_THE_PARTITIONER)
 
@@ -185,7 +177,6 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table |= {op: _of_probabilities(table[op], *messages) for op, messages in _TAKE_PROBABILITIES.items()}
     return table | {
         aten.index_copy.default: _without_wrapping(table[aten.index_copy.default]),
-        _MULTILABEL_LOSS: _with_classes_checked(table[_MULTILABEL_LOSS]),
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.native_group_norm.default: group_norm,

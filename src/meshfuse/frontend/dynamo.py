@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code, set_eval_frame
 from torch._dynamo import config, eval_frame
 from torch._dynamo.convert_frame import CatchErrorsWrapper, convert_frame_assert
 from torch._dynamo.exc import Unsupported
@@ -51,6 +51,10 @@ def _prepare_torch() -> None:
 
 def trace_even_without_tensors(code: CodeType) -> None:
     eval_frame.always_optimize_code_objects[code] = True
+
+
+def has_traces(code: CodeType) -> bool:
+    return bool(_debug_get_cache_entry_list(code))
 
 
 def run_in_python_once() -> ConvertFrameReturn:

@@ -16,6 +16,7 @@ from torch import fx
 
 from meshfuse import cache
 from meshfuse.frontend.aot import Settings
+from meshfuse.frontend.lines import origin_in
 from meshfuse.frontend.torch_internals import (
     HigherOrderOperator,
     OpOverload,
@@ -51,7 +52,9 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings)
         (_source_digest(), torch.__version__, torch.version.git_version, settings, state),
         (host_processor(), torch.get_num_threads(), sorted(map(_device_facts, devices))),
         [graph.code for graph in graphs],
-        [(node.stack_trace, node.meta.get("custom")) for node in nodes],  # errors quote the user's lines
+        [
+            (origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in nodes
+        ],  # errors quote the user's lines
         list(_input_facts(module, inputs)),
     ]
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()

@@ -1,5 +1,6 @@
 """Speaking in the user's terms: their line in a stack that is mostly torch's and ours, and their names."""
 
+import functools
 import inspect
 import re
 import traceback
@@ -10,12 +11,22 @@ from typing import Any
 import torch
 
 from meshfuse.frontend.torch_internals import TracingContext
+from meshfuse.graph.ir import Origin
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARY_FILES = (
     *(f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/frontend/", f"{_PACKAGE}/nvfuser/"),
     *("<meshfuse", "<eval_with_key>", f"{Path(inspect.__file__).parent}/contextlib.py"),
 )
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?! *File ")(.*))?')
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_in(stack_trace: str) -> Origin:
+    """The innermost of the user's lines in a traced node's stack, or else of torch's, as for a bare `nn.Linear`."""
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(f"{_PACKAGE}/frontend/")]
+    users = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FILES)] or frames
+    return Origin(users[-1][0], int(users[-1][1]), users[-1][2].strip()) if users else Origin()
 
 
 def user_line() -> str:

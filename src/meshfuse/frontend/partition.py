@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import fx
 from torch._functorch.compile_utils import rand_ops
 
@@ -11,13 +12,25 @@ from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.random_draws import fix_draws
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
 
+_RNN_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _give_gradients_their_lines(joint.graph)
     joint.graph.eliminate_dead_code()
     fix_draws(joint.graph)
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
-        return min_cut_rematerialization_partition(joint, inputs, **options)
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    for graph in (forward.graph, backward.graph):
+        for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
+            layer.target = rnn_layer_with_workspace
+    return forward, backward
+
+
+def rnn_layer_with_workspace(*args: Any) -> Any:
+    """oneDNN's LSTM returns what its backward needs only in grad mode, and graphs run outside it."""
+    with torch.enable_grad():
+        return _RNN_LAYER(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
 
 
 def _can_merge_equal_ops(joint: fx.Graph) -> bool:

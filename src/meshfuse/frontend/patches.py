@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, _import_module
@@ -18,17 +19,18 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.distributed.tensor import DTensor
 
-from meshfuse.frontend import in_place, memoized, strides, windows
+from meshfuse.frontend import in_place, memoized, scalar_indices, strides, windows
 from meshfuse.frontend.floats import settle_floats
 
 
 @contextlib.contextmanager
 def aot_autograd_patches() -> Iterator[None]:
-    with _dense_tangents(), _faithful_functionalization(), _floats_stay_numbers():
+    with _dense_tangents(), _faithful_functionalization(), _floats_stay_numbers(), _views_keep_their_offsets():
         yield
 
 
@@ -64,6 +66,16 @@ def _globals_are_the_functions_own() -> contextlib.AbstractContextManager[Any]:
     return _patched(InliningInstructionTranslator, "get_globals_source_and_value", find_global)
 
 
+def scalar_indices_stay_unread() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo breaks the graph at `x[scores.argmax()]`, to learn a value that the result's shape does not depend on."""
+    original = dynamo_utils.run_node
+
+    def run_node(tracer: Any, node: Any, args: Any, *others: Any) -> Any:
+        return original(tracer, node, scalar_indices.with_first_slices(node.target, args), *others)
+
+    return _patched(dynamo_utils, "run_node", run_node)
+
+
 def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Dynamo would trace DTensor's own op-by-op sharding. `jit` traces the single-device program, and shards that."""
     original = VariableBuilder.wrap_tensor
@@ -80,6 +92,11 @@ def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> conte
 def _floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
     """AOTAutograd turns a changing float into a tensor, which promotes differently, and drops `alpha=` as it does."""
     return _patched(graph_compile, "tensorify_python_scalars", lambda module, *_: settle_floats(module))
+
+
+def _views_keep_their_offsets() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd has a custom op write to the wrong slice of an argument that does not start its storage."""
+    return _patched(auto_functionalize, "try_use_slice", lambda base, view: None)
 
 
 def _dense_tangents() -> contextlib.AbstractContextManager[Any]:

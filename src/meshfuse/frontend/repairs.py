@@ -1,19 +1,23 @@
 """Changes to a graph from Dynamo, made before AOTAutograd traces it."""
 
-from typing import Any
-
 import torch
 from torch import fx
 
-from meshfuse.frontend.aten.checks import checked
 from meshfuse.frontend.attention import densify_masks
+from meshfuse.frontend.bugs import BugReporter
 from meshfuse.frontend.interpolation import keep_shortcuts_of_eager
 from meshfuse.frontend.scalar_indices import look_up_scalar_indices
+from meshfuse.frontend.stand_ins import STAND_INS
 from meshfuse.frontend.windows import keep_memory_of_arguments
 from meshfuse.frontend.written_scalars import keep_writes_to_scalars
 
 
 def repair(module: fx.GraphModule) -> None:
+    with BugReporter(module).watching():
+        _repair(module)
+
+
+def _repair(module: fx.GraphModule) -> None:
     densify_masks(module)
     look_up_scalar_indices(module)
     keep_writes_to_scalars(module)
@@ -24,27 +28,13 @@ def repair(module: fx.GraphModule) -> None:
 
 
 def _repair_calls(module: fx.GraphModule) -> None:
-    count = len(module.graph.nodes)
-    for call in module.graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
-        _check_classes(call)
+    replaced = [call for function in STAND_INS for call in module.graph.find_nodes(op="call_function", target=function)]
+    for call in replaced:
+        call.target = STAND_INS[call.target]  # type: ignore[index]
     for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
         _copy_results(module.get_submodule(call.all_input_nodes[0].target))  # type: ignore[arg-type]
-    if keep_shortcuts_of_eager(module.graph) or len(module.graph.nodes) != count:
+    if keep_shortcuts_of_eager(module.graph) or replaced:
         module.recompile()
-
-
-def _check_classes(one_hot: fx.Node) -> None:
-    """Tracing turns `one_hot` into a comparison, which gives a row of zeros for a class that eager refuses."""
-    given: dict[str, Any] = dict(zip(("input", "num_classes"), one_hot.args)) | one_hot.kwargs
-    classes, count, graph = one_hot.all_input_nodes[0], given.get("num_classes", -1), one_hot.graph
-    with graph.inserting_before(one_hot):
-        is_valid = graph.call_function(torch.ge, (classes, 0))
-        if count != -1:
-            is_valid = graph.call_function(
-                torch.logical_and, (is_valid, graph.call_function(torch.lt, (classes, count)))
-            )
-        message = "Class values must be non-negative and smaller than num_classes."
-        one_hot.replace_input_with(classes, graph.call_function(checked, (classes, is_valid, message)))
 
 
 def _copy_results(body: fx.GraphModule) -> None:

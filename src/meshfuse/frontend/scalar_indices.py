@@ -24,6 +24,16 @@ def look_up_scalar_indices(root: fx.GraphModule) -> None:
             module.recompile()
 
 
+def with_first_slices(target: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments of a traced op, with 0 for each 0-dim index. That gives the result's shape without a value."""
+    if target not in (operator.getitem, operator.setitem) or not isinstance(args[0], torch.Tensor):
+        return args
+    source, index, *values = args
+    if type(index) is tuple:
+        return source, tuple(0 if _is_scalar_index(entry) else entry for entry in index), *values
+    return source, 0 if _is_scalar_index(index) else index, *values
+
+
 def defer_returned_slices(module: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]] | None:
     """Make a graph return the source and the index of each slice that it returned. The result takes those slices."""
     graph, output = module.graph, module.graph.output_node()
@@ -118,7 +128,7 @@ def _rewrite(graph: fx.Graph, lookups: Sequence[fx.Node]) -> None:
                 source, index = (graph.call_function(operator.getitem, (rest, part)) for part in (0, 1))
                 node.args = (source, index, *node.args[2:])
                 used.append(source)
-        if used:
+        if used and node.op != "output":
             with graph.inserting_after(node):
                 graph.call_method("after_use", (indexing, used)).stack_trace = node.stack_trace
 

@@ -22,8 +22,8 @@ Functionalize = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 _AS_STRIDED = ("as_strided", torch.as_strided, aten.as_strided, aten.as_strided.default)
 _LINEAGE = "_meshfuse_lineage"
 _OUTSIDE = (
-    "meshfuse cannot write through this `as_strided` view: it may reach memory that is not part of the argument that it "
-    "was taken from. Pass the whole tensor as the argument, and slice it inside the function."
+    "meshfuse cannot write through this `as_strided` view: it may reach memory that is not part of the argument that "
+    "it was taken from. Pass the whole tensor as the argument, and slice it inside the function."
 )
 
 

@@ -1,7 +1,7 @@
 """Keeps the writes to a 0-dim float64 tensor on the CPU.
 
 Dynamo passes a float argument as such a tensor, and so takes any other for a number too: it gives the value a symbol,
-which outlives a write. AOTAutograd then has Dynamo trace again with that number as a constant, and the write is dropped.
+which outlives a write. AOTAutograd then has Dynamo trace again with the number as a constant, and drops the write.
 """
 
 import torch

@@ -70,6 +70,8 @@ class _Lifetimes:
             if isinstance(node.op, Call):
                 is_computed_here = not node.op.aliases
             read_at = self.time[node] if is_computed_here else max(self.time[node], self.last_read[node])
+            if node.is_view:  # taking it reads nothing
+                read_at = self.last_read[node]
             for operand in node.inputs:
                 self.last_read[operand] = max(self.last_read[operand], read_at)
 

@@ -1,8 +1,6 @@
 """Walks an FX graph of ATen ops, and applies each one's rule or makes it a call into PyTorch."""
 
-import functools
 import operator
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -24,6 +22,7 @@ from meshfuse.frontend.aten.choose import (
 )
 from meshfuse.frontend.aten.rules import CPU, RULES, HostNumber, Site, aten
 from meshfuse.frontend.aten.sizes import SizeConverter
+from meshfuse.frontend.lines import origin_in
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import (
@@ -47,7 +46,6 @@ from meshfuse.graph.ir import (
 from meshfuse.graph.layout import dense_strides, layout_of
 from meshfuse.graph.overwritten import overwritten
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(.*)')
 _SEEDS_PER_DRAW = 256
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
@@ -57,18 +55,11 @@ def to_graph(module: fx.GraphModule, on_mesh: bool = False) -> Graph:
     return _Converter(module, Choices(module.graph, on_mesh)).convert()
 
 
-@functools.lru_cache(maxsize=4096)
-def _users_line(stack_trace: str) -> Origin:
-    frames = _FRAME.findall(stack_trace)
-    users = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
-    return Origin(users[-1][0], int(users[-1][1]), users[-1][2].strip()) if users else Origin()
-
-
 def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
     calls, previous = 0, None
     for node in nodes:
         op = str(node.args[0] if is_writing_op(node) else node.meta.get("original_aten") or node.target)
-        line = _users_line(node.stack_trace or "")
+        line = origin_in(node.stack_trace or "")
         source = (op, node.meta.get("seq_nr"), line)
         is_next_part = op != str(node.target) and source == previous
         calls, previous = calls + (not is_next_part), source

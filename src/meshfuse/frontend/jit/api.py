@@ -75,7 +75,10 @@ def _compiled(function: Function, settings: Settings) -> Function:
             callback = unfused
         outer, has_returned = set_frame_callback(callback), False
         try:
-            result = entry(*args, **kwargs)
+            try:
+                result = entry(*args, **kwargs)
+            except frames.TracedMeanwhile:
+                result = entry(*args, **kwargs)
             has_returned = True
             return result
         finally:
@@ -102,4 +105,6 @@ def _entry_to(function: Callable[..., Any]) -> types.FunctionType:
 
     code = entry.__code__.replace(co_name=f"{frames.ENTRY_NAME}{next(_entry_numbers)}")
     trace_even_without_tensors(code)
+    if isinstance(function, types.FunctionType):  # after a graph break, it is a frame of its own
+        trace_even_without_tensors(function.__code__)
     return types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=entry.__closure__)

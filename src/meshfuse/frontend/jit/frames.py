@@ -24,7 +24,7 @@ from meshfuse.frontend.aot import Settings
 from meshfuse.frontend.jit import graphs, retracing
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
-from meshfuse.frontend.patches import dtensors_shown_as, jit_patches
+from meshfuse.frontend.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread
 from meshfuse.report import Report
 
 ENTRY_NAME = "jit_entry_"
@@ -73,6 +73,10 @@ class _Attempt:
         return None
 
 
+class TracedMeanwhile(BaseException):
+    """Ends a first call before any of it has run: another thread has traced the function while this one waited."""
+
+
 class _Tracer:
     """Dynamo's callback, for a frame that it does not skip."""
 
@@ -89,6 +93,8 @@ class _Tracer:
         thread = threading.get_ident()
         if any(code is frame.f_code for code, _ in failed_frames.get(thread, ())):
             return dynamo.run_in_python_once()
+        if traces is None and _is_entry(frame) and dynamo.has_traces(frame.f_code):
+            raise TracedMeanwhile
         try:
             return self._trace(frame, traces, *args, **kwargs)
         except MeshfuseError:
@@ -129,14 +135,18 @@ class _Tracer:
 @contextlib.contextmanager
 def _settings(attempt: _Attempt, recorded: Recording) -> Iterator[None]:
     global_shapes = dtensors_shown_as(recorded.stand_in) if attempt.global_shapes else contextlib.nullcontext()
+    indices = scalar_indices_stay_unread() if attempt.reads_values else contextlib.nullcontext()
     config = dynamo.config.patch(_CONFIG | attempt.config())
-    with config, jit_patches(), global_shapes, dynamo.quietly(), recording(recorded):
+    with config, jit_patches(), global_shapes, indices, dynamo.quietly(), recording(recorded):
         yield
 
 
+def _is_entry(frame: Any) -> bool:
+    return frame.f_code.co_name.startswith(ENTRY_NAME)
+
+
 def _argument_names(frame: Any) -> lines.ArgumentNames:
-    is_entry = frame.f_code.co_name.startswith(ENTRY_NAME)
-    return lines.ArgumentNames(frame.f_locals["function"] if is_entry else frame.f_code.co_name)
+    return lines.ArgumentNames(frame.f_locals["function"] if _is_entry(frame) else frame.f_code.co_name)
 
 
 def _our_error_in(failure: BaseException | None) -> MeshfuseError | None:
