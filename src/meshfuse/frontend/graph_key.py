@@ -52,9 +52,8 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings)
         (_source_digest(), torch.__version__, torch.version.git_version, settings, state),
         (host_processor(), torch.get_num_threads(), sorted(map(_device_facts, devices))),
         [graph.code for graph in graphs],
-        [
-            (origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in nodes
-        ],  # errors quote the user's lines
+        # Errors quote the user's lines.
+        [(origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in nodes],
         list(_input_facts(module, inputs)),
     ]
     return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()

@@ -1,4 +1,4 @@
-"""Functions that are traced in place of torch's own, whose traces accept bad classes or give other values than eager."""
+"""Functions traced in place of torch's own, whose traces accept bad classes or give other values than eager."""
 
 import torch
 from torch import Tensor
