@@ -36,7 +36,7 @@ PROGRAMS = {
     "the same mask twice": lambda x: (x[x > 0] * 2, x[x > 0].sum()),
     "an empty mask": lambda x: x[x > 100].sin().sum(),
     "the size of a selection": lambda x: x.masked_select(x > 0).square().sum() / x.masked_select(x < 0).numel(),
-    "a loss of some rows": lambda x: F.cross_entropy(x[x[:, 0] > 0], x.argmin(1)[x[:, 0] > 0]),
+    "a loss of some rows": lambda x: F.cross_entropy(x[rows := x[:, 0] > 0], x.argmin(1)[rows]),
     "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0).long() + 1, 0).tanh(),
     "experts": _experts,
     "split": _split,

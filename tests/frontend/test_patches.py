@@ -63,8 +63,11 @@ def _read_globals_of_a_script():
         assert ours(torch.ones(())) == script["pi"]
 
 
-# The releases of torch that no longer need a patch.
-MENDED_IN = {"_globals_are_the_functions_own": "2.16"}
+# Whether this release of torch does without a patch.
+IS_NEEDLESS = {
+    "_globals_are_the_functions_own": torch.__version__ >= "2.16",
+    "_dense_tangents": torch.__version__ < "2.12",
+}
 NEEDED_BY = {
     "_dense_tangents": lambda: check_calls("cpu", _overlapping_result, (_leaf(),)),
     "_faithful_functionalization": lambda: check_calls("cpu", _write_through_windows, (_leaf(),)),
@@ -80,7 +83,7 @@ NEEDED_BY = {
 def test_a_program_is_right_with_the_patch_and_wrong_without(patch, monkeypatch):
     monkeypatch.setattr(warm_start, "graph_key", lambda *_: None)
     NEEDED_BY[patch]()
-    if patch in MENDED_IN and torch.__version__ >= MENDED_IN[patch]:
+    if IS_NEEDLESS.get(patch):
         return
     monkeypatch.setattr(frames if hasattr(frames, patch) else patches, patch, contextlib.nullcontext)
     with pytest.raises((AssertionError, RuntimeError, meshfuse.MeshfuseError)):
