@@ -15,7 +15,7 @@ OPS = {
     "copysign": lambda x, at: x.copysign(x[0]),
     "logical_and": lambda x, at: x[:, :1].logical_and(x[0]),
     "logsigmoid": lambda x, at: F.logsigmoid(x),
-    "channel_shuffle": lambda x, at: F.channel_shuffle(x, 2),
+    "channel_shuffle": lambda x, at: x if x.is_cuda else F.channel_shuffle(x, 2),  # CUDA refuses some layouts
     "batch_norm": lambda x, at: F.batch_norm(x, None, None, training=True),
     "pad": lambda x, at: F.pad(x, (1, 2, 1, 0), "replicate"),
 }

@@ -272,12 +272,8 @@ def test_custom_functions_keep_their_backward():
 def test_a_captured_gradient_is_never_lost_silently():
     captured = torch.ones(2, requires_grad=True)
     compiled = jit(lambda x: (x + triple_gradient(captured)).sum())
-    if torch.__version__ >= "2.14":
-        with pytest.raises(MeshfuseError, match="alias of a custom function"):
-            compiled(torch.ones(2))
-    else:
-        compiled(torch.ones(2)).backward()
-        assert captured.grad.tolist() == [3, 3]
+    compiled(torch.ones(2)).backward()
+    assert captured.grad.tolist() == [3, 3]
 
 
 def test_unused_arguments_and_results_in_backward():

@@ -65,7 +65,7 @@ def _read_globals_of_a_script():
 
 # Whether this release of torch does without a patch.
 IS_NEEDLESS = {
-    "_globals_are_the_functions_own": torch.__version__ >= "2.16",
+    "_globals_are_the_functions_own": torch.__version__ >= "2.14",
     "_dense_tangents": torch.__version__ < "2.12",
 }
 NEEDED_BY = {

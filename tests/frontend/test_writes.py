@@ -1,5 +1,7 @@
 """Writes whose meaning PyTorch's tracing changes."""
 
+import contextlib
+
 import pytest
 import torch
 from harness import on_devices
@@ -96,6 +98,14 @@ def test_an_entry_of_a_foreach_op_sees_what_earlier_ones_wrote(name):
 
 
 @on_devices
+@pytest.mark.parametrize("step", [1, 2])
+def test_entries_that_swap_follow_the_device(target, step):
+    """CUDA runs the entries at once only if they are dense."""
+    a, b = torch.randn(2, 19 * step).unbind()
+    check_calls(target, lambda a, b: (FOREACH["swapped"](a, b), a + b)[1], (a.clone()[::step], b.clone()[::step]))
+
+
+@on_devices
 @pytest.mark.parametrize("op", [torch.sum, torch.nansum, torch.prod, torch.cumsum, torch.cumprod, torch.mean])
 def test_a_reduction_computes_in_the_dtype_of_out(target, op):
     x = (1 + torch.randn(5, 40) / 8).bfloat16()
@@ -121,8 +131,10 @@ def test_a_write_to_a_float64_scalar_is_kept_beside_a_float_argument():
 
 
 def test_a_written_float64_scalar_is_never_read_as_its_old_number():
-    with pytest.raises(RuntimeError, match="Give the tensor one dim"):
-        compiled(lambda x, y: y * x.item() + x.neg_().item())(torch.tensor(2.0, dtype=torch.float64), torch.ones(3))
+    is_refused = torch.__version__ < "2.14"
+    with pytest.raises(RuntimeError, match="Give the tensor one dim") if is_refused else contextlib.nullcontext():
+        calls = [(torch.tensor(value, dtype=torch.float64), torch.ones(3)) for value in (2.0, 5.0)]
+        check_calls("cpu", lambda x, y: y * x.item() + x.neg_().item(), *calls)
 
 
 OPTIMIZERS = {

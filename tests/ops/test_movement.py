@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, on_devices, on_targets
+from harness import check, device_of, generating_for, on_devices, on_targets
 from ops.tables import FLOAT8, ORDINARY, check_table, over_dtypes, sample
 
 import meshfuse
@@ -86,3 +86,17 @@ def test_a_symbolic_size_that_is_one_broadcasts():
     for lengths in ((2, 5), (3, 6), (4, 7), (9, 3), (3, 3)):
         x, y = (sample(length, seed=seed) for seed, length in enumerate(lengths))
         assert torch.equal(compiled(x, y), function(x, y))
+
+
+@on_targets
+@pytest.mark.parametrize("length", [67, 256])
+def test_any_byte_but_zero_is_true(target, length):
+    flags = torch.tensor([0, 1, 2, 4, 128, 255], dtype=torch.uint8).repeat(43)[:length].clone()
+
+    def function(x):
+        bools = x.view(torch.bool)
+        return bools.logical_not(), torch.where(bools, 1.0, 2.0), bools[::2] & bools[:1].logical_not(), bools.sum()
+
+    with generating_for(target):
+        actual = meshfuse.jit(function)(flags.to(device_of(target)))
+    torch.testing.assert_close(actual, function((flags != 0).to(device_of(target), torch.uint8)))

@@ -18,7 +18,8 @@ from meshfuse.frontend.torch_internals import core_aten_decompositions, get_deco
 from meshfuse.graph.arithmetic import compute_dtype
 
 aten = torch.ops.aten
-_MEAN = 1  # the `reduction` argument of a loss
+_MEAN, _SUM = 1, 2  # the `reduction` argument of a loss
+_LEAST_LOG = -100  # where eager's binary cross-entropy clamps a logarithm
 
 # PyTorch's kernel is faster than the decomposition, or repeats bit for bit where the decomposition would not.
 _KEPT_WHOLE = (
@@ -44,13 +45,6 @@ _PADS_FROM_THE_EDGE = (
 )
 _INDEX_FILLS = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
-_TAKE_PROBABILITIES = {
-    aten.bernoulli.default: ["the probabilities of bernoulli should be between 0 and 1"],
-    aten.binary_cross_entropy.default: [
-        "all elements of input should be between 0 and 1",
-        "all elements of target should be between 0 and 1",
-    ],
-}
 
 
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -73,6 +67,21 @@ def nll_loss_backward(
     scale = torch.where(counted, scale, 0)
     is_target = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
     return torch.where(is_target, scale.unsqueeze(-1), 0).reshape(x.shape)
+
+
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
+    """Checks each element where it is used. The stock decomposition checks nothing, or calls an assertion."""
+    p, y = (
+        _probabilities(values, f"all elements of {name} should be between 0 and 1").to(compute_dtype(x.dtype))
+        for name, values in (("input", x), ("target", target))
+    )
+    loss = (y - 1) * (-p).log1p().clamp_min(_LEAST_LOG) - y * p.log().clamp_min(_LEAST_LOG)
+    loss = loss if weight is None else loss * weight
+    return (loss.mean() if reduction == _MEAN else loss.sum() if reduction == _SUM else loss).to(x.dtype)
+
+
+def _probabilities(x: Tensor, message: str) -> Tensor:
+    return checked(x, (x >= 0) & (x <= 1), message)
 
 
 def group_norm(
@@ -142,12 +151,11 @@ def _in_the_inputs_layout(stock: Callable[..., Tensor]) -> Callable[..., Tensor]
     return decomposition
 
 
-def _of_probabilities(stock: Callable[..., Tensor], *messages: str) -> Callable[..., Tensor]:
-    """Eager refuses values outside [0, 1] in the first arguments, with one of these messages for each."""
+def _of_probabilities(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Eager refuses values outside [0, 1]."""
 
-    def decomposition(*args: Any, **kwargs: Any) -> Tensor:
-        valid = [checked(x, (x >= 0) & (x <= 1), message) for x, message in zip(args, messages)]
-        return stock(*valid, *args[len(valid) :], **kwargs)
+    def decomposition(p: Tensor, **kwargs: Any) -> Tensor:
+        return stock(_probabilities(p, "the probabilities of bernoulli should be between 0 and 1"), **kwargs)
 
     return decomposition
 
@@ -174,8 +182,9 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table |= {op: _in_eagers_format(table[op]) for op in _PADS_FROM_THE_EDGE}
     table |= {op: _in_the_inputs_layout(table[op]) for op in _INDEX_FILLS}
     table |= {op: _into_a_dense_base(op) for op in _SCATTERS}
-    table |= {op: _of_probabilities(table[op], *messages) for op, messages in _TAKE_PROBABILITIES.items()}
     return table | {
+        aten.bernoulli.default: _of_probabilities(table[aten.bernoulli.default]),
+        aten.binary_cross_entropy.default: binary_cross_entropy,
         aten.index_copy.default: _without_wrapping(table[aten.index_copy.default]),
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.frontend import windows
+from meshfuse.frontend.aten.rules import known_equal
 from meshfuse.frontend.torch_internals import OpOverload, pytree
 from meshfuse.frontend.windows import Functionalize
 
@@ -54,11 +55,23 @@ def _entries_interfere(args: Sequence[Any]) -> bool:
     for number, target in enumerate(args[0]):
         if writers.setdefault(_storage(target), number) != number:
             return True
+    if _entries_run_at_once(args):
+        return False
     for argument in args[1:]:
         entries = enumerate(argument) if isinstance(argument, list | tuple) else [(-1, argument)]
         if any(isinstance(x, Tensor) and writers.get(_storage(x), number) != number for number, x in entries):
             return True
     return False
+
+
+def _entries_run_at_once(args: Sequence[Any]) -> bool:
+    """Whether eager makes one CUDA launch for all entries, in which each reads what was there before the op."""
+    lists = [argument for argument in args if isinstance(argument, list | tuple) and isinstance(argument[0], Tensor)]
+    return all(
+        x.is_cuda and x.dtype == lists[0][0].dtype and known_equal([*x.shape, *x.stride()], [*y.shape, *y.stride()])
+        for tensors in lists
+        for x, y in zip(tensors, lists[0])
+    ) and all(map(is_non_overlapping_and_dense_or_false, lists[0]))
 
 
 def _storage(tensor: Any) -> int:

@@ -53,7 +53,7 @@ def _caches_are_used() -> contextlib.AbstractContextManager[Any]:
 
 
 def _globals_are_the_functions_own() -> contextlib.AbstractContextManager[Any]:
-    """Before torch 2.16, a function from `exec` or `runpy` reads the globals of whichever module has their name."""
+    """Before torch 2.14, a function from `exec` or `runpy` reads the globals of whichever module has their name."""
     original = InliningInstructionTranslator.get_globals_source_and_value
 
     def find_global(tracer: Any, name: str) -> Any:

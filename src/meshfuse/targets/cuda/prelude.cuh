@@ -16,7 +16,15 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
   __device__ void set(int l, T value) { lane[l] = value; }
 };
 
-// The same for 16-bit floats, which stay two to a register.
+// Any byte but 0 is true, and a view of other data may hold any. A C++ bool may only be 0 or 1, so memory is u8.
+template <int N>
+__device__ inline Vec<bool, N> as_bools(Vec<u8, N> bytes) {
+  Vec<bool, N> bools;
+  LANES(N) bools.set(l, bytes[l] != 0);
+  return bools;
+}
+
+// A vector of 16-bit floats, which stay two to a register.
 template <int N>
 struct alignas(N < 8 ? 2 * N : 16) Halves {
   u32 pair[N / 2];

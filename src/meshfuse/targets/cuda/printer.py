@@ -38,6 +38,7 @@ C_TYPES = {
     **{torch.uint8: "u8", torch.uint16: "u16", torch.uint32: "u32", torch.uint64: "u64"},
     **{torch.float16: "u16", torch.bfloat16: "u16", torch.float8_e4m3fn: "u8", torch.float8_e5m2: "u8"},
 }
+MEMORY_TYPES = C_TYPES | {torch.bool: "u8"}  # see `as_bools`
 _HALF_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
@@ -215,6 +216,8 @@ class _Printer:
         buffer, offset = place.buffer, place.offset
         if lanes == 1 or offset.lanes > 1:
             return f"{buffer.name}[{self.lane(offset)}]"
+        if self.is_one_access(place, lanes) and buffer.dtype == torch.bool and qualifier:
+            return f"as_bools(*(const Vec<u8, {lanes}>*)({buffer.name} + {self.whole(offset)}))"
         if self.is_one_access(place, lanes):
             return f"*({qualifier}{_type(buffer.dtype, lanes)}*)({buffer.name} + {self.whole(offset)})"
         return f"{buffer.name}[{self.whole(offset)} + l]"

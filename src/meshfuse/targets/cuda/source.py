@@ -12,7 +12,7 @@ from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.points import by_value_dtype
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.targets.cuda import maps, reductions
-from meshfuse.targets.cuda.printer import C_TYPES, print_body
+from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
 from meshfuse.targets.cuda.schedules import (
     Columns,
     Geometry,
@@ -96,7 +96,7 @@ def _launch_bounds(geometry: Geometry) -> str:
 
 
 def _field_type(buffer: Buffer) -> str:
-    return C_TYPES[by_value_dtype(buffer.dtype)] if buffer.by_value else C_TYPES[buffer.dtype] + "*"
+    return C_TYPES[by_value_dtype(buffer.dtype)] if buffer.by_value else MEMORY_TYPES[buffer.dtype] + "*"
 
 
 def _unpacked(kernel: Kernel, variant: Variant) -> list[str]:
