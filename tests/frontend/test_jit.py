@@ -514,3 +514,16 @@ def test_a_side_effect_that_only_the_backward_has():
         torch.autograd.grad(run(x).abs().sum(), x) for run in (jit(torch.linalg.eigvals), torch.linalg.eigvals)
     ]
     torch.testing.assert_close(*gradients)
+
+
+def test_a_closure_of_a_modules_forward_is_followed():
+    scale = 1.0
+
+    class Decay(torch.nn.Module):
+        def forward(self, x):
+            nonlocal scale
+            scale *= 0.5
+            return x * scale
+
+    compiled = jit(Decay())
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [0.5, 0.25, 0.125]

@@ -55,6 +55,19 @@ def _use_a_cache():
     assert made == [5]
 
 
+def _change_a_class():
+    class Schedule:
+        step, scales = 0, []
+
+    def function(x):
+        Schedule.step += 1
+        Schedule.scales.append(Schedule.step)
+        return x * Schedule.scales[-1]
+
+    ours = meshfuse.jit(function)
+    assert [ours(torch.ones(())).item() for _ in range(3)] == Schedule.scales == [1, 2, 3]
+
+
 def _read_globals_of_a_script():
     script = {"__name__": "math", "pi": 3}
     exec("def times_pi(x): return x * pi", script)
@@ -66,6 +79,7 @@ def _read_globals_of_a_script():
 # Whether this release of torch does without a patch.
 IS_NEEDLESS = {
     "_globals_are_the_functions_own": torch.__version__ >= "2.14",
+    "_class_attributes_are_followed": torch.__version__ >= "2.12",
     "_dense_tangents": torch.__version__ < "2.12",
 }
 NEEDED_BY = {
@@ -74,6 +88,7 @@ NEEDED_BY = {
     "_floats_stay_numbers": _change_a_float,
     "_views_keep_their_offsets": lambda: check_calls("cpu", lambda x: negate(x[1:3]), (torch.randn(6)[1:],)),
     "_caches_are_used": _use_a_cache,
+    "_class_attributes_are_followed": _change_a_class,
     "_globals_are_the_functions_own": _read_globals_of_a_script,
     "scalar_indices_stay_unread": lambda: meshfuse.explain(lambda x: x[x.argmax()] * 2, torch.randn(5)),
 }

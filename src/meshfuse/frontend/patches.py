@@ -4,6 +4,7 @@ A patch lasts for one trace and acts only in the thread that traces.
 """
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +17,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, _import_module
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import auto_functionalize
@@ -36,7 +39,7 @@ def aot_autograd_patches() -> Iterator[None]:
 
 @contextlib.contextmanager
 def jit_patches() -> Iterator[None]:
-    with _caches_are_used(), _globals_are_the_functions_own():
+    with _caches_are_used(), _class_attributes_are_followed(), _globals_are_the_functions_own():
         yield
 
 
@@ -50,6 +53,21 @@ def _caches_are_used() -> contextlib.AbstractContextManager[Any]:
         return memoized.trace_call(tracer, callee.wrapper_obj, [*callee.self_args(), *args], kwargs)
 
     return _patched(WrapperUserFunctionVariable, "call_function", call_function)
+
+
+def _class_attributes_are_followed() -> contextlib.AbstractContextManager[Any]:
+    """In torch 2.11, a number, string or list that a class holds is read once, and later changes are missed."""
+    if torch.__version__ >= "2.12":
+        return contextlib.nullcontext()
+    original = UserDefinedClassVariable.var_getattr
+
+    def read_attribute(owner: UserDefinedClassVariable, tracer: Any, name: str) -> Any:
+        value = inspect.getattr_static(owner.value, name, owner)
+        if owner.source is None or name.startswith("__") or not ConstantVariable.is_literal(value):
+            return original(owner, tracer, name)
+        return VariableBuilder(tracer, AttrSource(owner.source, name))(value)
+
+    return _patched(UserDefinedClassVariable, "var_getattr", read_attribute)
 
 
 def _globals_are_the_functions_own() -> contextlib.AbstractContextManager[Any]:

@@ -35,6 +35,7 @@ _CONFIG: dict[str, Any] = {
     "skip_nnmodule_hook_guards": False,
     "skip_guards_on_constant_func_defaults": False,
     "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "use_recursive_dict_tags_for_guards": False,
     # What it would otherwise leave to Python.
     "allow_rnn": True,
     "allow_unspec_int_on_nn_module": True,
