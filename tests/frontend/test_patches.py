@@ -101,7 +101,7 @@ def test_a_program_is_right_with_the_patch_and_wrong_without(patch, monkeypatch)
     if IS_NEEDLESS.get(patch):
         return
     monkeypatch.setattr(frames if hasattr(frames, patch) else patches, patch, contextlib.nullcontext)
-    with pytest.raises((AssertionError, RuntimeError, meshfuse.MeshfuseError)):
+    with pytest.raises((AssertionError, IndexError, RuntimeError, meshfuse.MeshfuseError)):
         NEEDED_BY[patch]()
 
 

@@ -137,6 +137,30 @@ def test_a_written_float64_scalar_is_never_read_as_its_old_number():
         check_calls("cpu", lambda x, y: y * x.item() + x.neg_().item(), *calls)
 
 
+def _read_then_written(x, state):
+    y = x * state.cos()
+    state.add_(1)
+    return y
+
+
+def _written_then_read(x, state):
+    state.mul_(2)
+    return x * (state + 1)
+
+
+def _read_through_views(x, state):
+    y = x[:, :3] * state.split(3)[1].unsqueeze(0).exp()
+    state[1:] = 0
+    return y
+
+
+@on_devices
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("function", [_read_then_written, _written_then_read, _read_through_views])
+def test_a_backward_sees_what_an_overwritten_argument_held(target, function, step):
+    check_calls(target, function, (torch.randn(40, 6, requires_grad=True), torch.randn(6 * step)[::step]))
+
+
 OPTIMIZERS = {
     "AdamW": lambda parameters, foreach: torch.optim.AdamW(parameters, 0.1, foreach=foreach),
     "Adam": lambda parameters, foreach: torch.optim.Adam(parameters, 0.1, amsgrad=True, foreach=foreach),

@@ -60,13 +60,14 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings)
 
 
 def symbolic_inputs(module: fx.GraphModule) -> list[torch.SymInt | torch.SymFloat]:
-    """The numbers that may differ between calls of the graph. A float comes as a tensor, which the graph reads."""
-    values = [node.meta.get("example_value") for node in module.graph.nodes if _is_read_from_a_placeholder(node)]
+    """The numbers that may differ between calls of the graph.
+
+    A float comes as a tensor, which is read where it is first needed: that may be in the body of a checkpoint.
+    """
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    reads = [node for graph in graphs for node in graph.find_nodes(op="call_method", target="item")]
+    values = [node.meta.get("example_value") for node in (*module.graph.find_nodes(op="placeholder"), *reads)]
     return [x for x in values if isinstance(x, torch.SymInt | torch.SymFloat) and x.node.has_hint()]
-
-
-def _is_read_from_a_placeholder(node: fx.Node) -> bool:
-    return node.op == "placeholder" or (node.target == "item" and node.all_input_nodes[0].op == "placeholder")
 
 
 def _can_be_keyed(module: fx.GraphModule) -> bool:

@@ -9,6 +9,7 @@ from torch._functorch.compile_utils import rand_ops
 
 from meshfuse.frontend.aten.choose import reveals_a_size
 from meshfuse.frontend.aten.seeded import is_random
+from meshfuse.frontend.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.random_draws import fix_draws
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
 
@@ -21,6 +22,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     fix_draws(joint.graph)
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
     for graph in (forward.graph, backward.graph):
         for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
             layer.target = rnn_layer_with_workspace

@@ -35,8 +35,8 @@ def _share_seeds(joint: fx.Graph, device: torch.device, draws: list[fx.Node]) ->
     with joint.inserting_before(draws[0]):
         seeds = joint.call_function(seeded.seeds, (len(draws), device))
     example = draws[0].meta["val"]
-    with (example if isinstance(example, torch.Tensor) else example[0]).fake_mode:
+    with (example[0] if isinstance(example, tuple | list) else example).fake_mode:
         seeds.meta = draws[0].meta | {"val": seeded.seeds(*seeds.args)}
     _never_repeat(seeds)
     for number, draw in enumerate(draws):
-        draw.target, draw.args = seeded.TWINS[draw.target], (seeds, number, *draw.args)
+        draw.target, draw.args = seeded.TWINS[draw.target], (seeds, number, *draw.args)  # type: ignore[index]

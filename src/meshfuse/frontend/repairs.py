@@ -28,9 +28,9 @@ def _repair(module: fx.GraphModule) -> None:
 
 
 def _repair_calls(module: fx.GraphModule) -> None:
-    replaced = [call for function in STAND_INS for call in module.graph.find_nodes(op="call_function", target=function)]
+    replaced = [call for call in module.graph.nodes if call.op == "call_function" and call.target in STAND_INS]
     for call in replaced:
-        call.target = STAND_INS[call.target]  # type: ignore[index]
+        call.target = STAND_INS[call.target]
     for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
         _copy_results(module.get_submodule(call.all_input_nodes[0].target))  # type: ignore[arg-type]
     if keep_shortcuts_of_eager(module.graph) or replaced:

@@ -289,7 +289,7 @@ def tracing_state() -> tuple[Any, ...] | None:
     modes = torch.overrides._get_current_function_mode_stack()
     if any(not isinstance(mode, torch.utils._device.DeviceContext) for mode in modes):
         return None
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) or aot_config.joint_custom_pass:
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) or aot_config.joint_custom_pass is not None:
         return None
     cuda, kinds = torch.backends.cuda, ("cpu", "cuda")
     return (

@@ -59,9 +59,9 @@ def _read(key: str, slot: int) -> bytes | None:
 
 def _load(programs: bytes) -> aot.Compilation:
     with outside_tracing():
-        compilation = aot.Compilation(*pickle.loads(programs), general=None)
-    compilation.forward.wait()
-    return compilation
+        forward, backward, convention = pickle.loads(programs)
+    forward.wait()
+    return aot.Compilation(forward, backward, convention, general=None)
 
 
 def _saved(compilation: aot.Compilation) -> bytes | None:

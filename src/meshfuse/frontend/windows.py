@@ -88,7 +88,7 @@ def write(functionalize: Functionalize, view: Tensor, values: Tensor, allows_rep
     lineage.root.sync()
 
 
-def _is_within(root: Tensor, view: Tensor, start: int) -> bool:
+def _is_within(root: Tensor, view: Tensor, start: int | torch.SymInt) -> bool:
     last = start + sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride()))
     is_outside = guard_or_false(start < 0) or guard_or_false(last >= root.numel())
     return is_non_overlapping_and_dense_or_false(root) and not is_outside

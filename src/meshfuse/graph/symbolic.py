@@ -90,7 +90,7 @@ class Sum(Expr):
         return self._terms
 
     @cached_property
-    def key(self) -> str:  # type: ignore[override]
+    def key(self) -> str:
         return "(" + "+".join(sorted(f"{c}*{'*'.join(map(_key, m))}" for m, c in self._terms.items())) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:

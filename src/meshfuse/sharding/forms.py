@@ -55,7 +55,8 @@ class Forms:
         home = self._plan.homes[node]
         uses = [(use if use.mesh == home.mesh else home).reduced() for use in self._uses[node]]
         complete = Sharding(home.mesh, tuple(common_share(uses, axis) for axis in home.mesh.axes))
-        terms, wide_type = local and Tensor(self._builder, local), replace(node.tensor_type, dtype=torch.float32)
+        terms = Tensor(self._builder, local) if local else None
+        wide_type = replace(node.tensor_type, dtype=torch.float32)
         total = move(self._builder, terms, wide_type, home, complete, self._rank)
         rounded = total and total.to(node.dtype).stored(strides_like(node.op.strides, total.shape))
         self._made[node] = {complete: rounded.node if rounded else None}

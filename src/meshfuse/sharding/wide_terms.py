@@ -94,4 +94,4 @@ def _in_float32(result: Node) -> Node:
 def _converted(builder: Builder, node: Node, dtype: torch.dtype) -> Node:
     """A copy in memory, with its dims in the same order."""
     layout = layout_of(node)
-    return Tensor(builder, node).to(dtype).stored(layout and strides_like(layout.strides, node.shape)).node
+    return Tensor(builder, node).to(dtype).stored(strides_like(layout.strides, node.shape) if layout else None).node

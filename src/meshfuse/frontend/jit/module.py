@@ -57,7 +57,7 @@ class JitModule:
 
     def get_compiled_call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         """Hugging Face's `generate` asks for this, and would otherwise hand the module to Inductor."""
-        return self.__call__  # type: ignore[operator]
+        return self.__call__
 
 
 def jit_module(module: nn.Module, compile: Compile) -> nn.Module:

@@ -93,7 +93,9 @@ class Meshes:
 
     def __init__(self, used: Sequence[DeviceMesh]) -> None:
         kind = used[0].device_type
-        self.device = torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+        self.device = torch.device(kind)
+        if kind != "cpu":
+            self.device = torch.device(kind, torch.get_device_module(kind).current_device())
         self._lifts = len(set(used)) > 1
         self._ours = {mesh: _translated(mesh) for mesh in dict.fromkeys(map(self._lifted, used))}
         meshes = list(self._ours.values())

@@ -29,7 +29,7 @@ class CudaTarget:
 
     @classmethod
     def of_device(cls, device: torch.device) -> Self:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         architecture = properties.major * 10 + properties.minor
         gpu = Gpu(architecture, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         return cls(gpu, device.index)
