@@ -14,11 +14,33 @@ _TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.float64: {"rto
 _module_numbers = itertools.count()
 
 
+class Difference(AssertionError):
+    """A call returned, with another outcome than eager's."""
+
+
 def check_stateful_program(program, compiler):
-    """Returns how many of its calls were compared, or 0 if `jit` left a part of it to Python."""
+    """Returns how many of its calls were compared, or 0 if a part was left to Python or PyTorch cannot trace it."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        compared = sum(_check_run(program, number, COMPILERS[compiler]) for number in range(len(program.runs)))
+        try:
+            compared = _check_runs(program, COMPILERS[compiler])
+        except Exception as failure:
+            if compiler == "jit" or not _is_raised_by_tracing_alone(failure, program):
+                raise
+            return 0
     return 0 if any("without fusion" in str(warning.message) for warning in caught) else compared
+
+
+def _is_raised_by_tracing_alone(failure, program):
+    """Whether `torch.compile` refuses the program in the same way with a backend that compiles nothing."""
+    try:
+        _check_runs(program, torch.compile(backend="aot_eager"))
+    except Exception as theirs:
+        return type(theirs) is type(failure) and not isinstance(theirs, Difference)
+    return False
+
+
+def _check_runs(program, compiler):
+    return sum(_check_run(program, number, compiler) for number in range(len(program.runs)))
 
 
 def _check_run(program, run, compiler):
@@ -31,7 +53,10 @@ def _check_run(program, run, compiler):
                 return number
             actual = _outcome(program, call, ours)
             for name in expected:
-                _assert_same(actual[name], expected[name], f"{name}, after call {number} of run {run}")
+                try:
+                    _assert_same(actual[name], expected[name], name)
+                except AssertionError as difference:
+                    raise Difference(f"after call {number} of run {run}, {difference}") from None
     return len(program.runs[run])
 
 

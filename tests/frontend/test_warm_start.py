@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import meshfuse
 from meshfuse import cache
@@ -67,6 +68,16 @@ def test_a_guard_with_alternatives_does_not_excuse_the_others(programs):
         x = torch.randn(shape)
         assert torch.equal(torch.compile(regroup, backend=meshfuse.backend, dynamic=True)(x), regroup(x))
     assert len(programs) == 2
+
+
+def test_a_float_that_is_first_read_in_a_checkpoint_is_guarded():
+    def normalize(x, eps):
+        return checkpoint(lambda y: torch.rms_norm(y, (6,), eps=eps), x, use_reentrant=False)
+
+    torch.compiler.reset()
+    x, compiled = torch.randn(4, 6), torch.compile(normalize, backend=meshfuse.backend)
+    for eps in (0.75, 0.5, 0.25):
+        assert_close(compiled(x, eps), normalize(x, eps))
 
 
 def test_the_key_covers_our_source_and_the_mode(programs, monkeypatch):

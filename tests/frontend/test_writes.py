@@ -148,6 +148,12 @@ def _written_then_read(x, state):
     return x * (state + 1)
 
 
+def _read_then_replaced(x, state):
+    y = x * state.cos()
+    state.data = state + 1
+    return y
+
+
 def _read_through_views(x, state):
     y = x[:, :3] * state.split(3)[1].unsqueeze(0).exp()
     state[1:] = 0
@@ -156,7 +162,7 @@ def _read_through_views(x, state):
 
 @on_devices
 @pytest.mark.parametrize("step", [1, 2])
-@pytest.mark.parametrize("function", [_read_then_written, _written_then_read, _read_through_views])
+@pytest.mark.parametrize("function", [_read_then_written, _written_then_read, _read_then_replaced, _read_through_views])
 def test_a_backward_sees_what_an_overwritten_argument_held(target, function, step):
     check_calls(target, function, (torch.randn(40, 6, requires_grad=True), torch.randn(6 * step)[::step]))
 

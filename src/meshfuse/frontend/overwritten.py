@@ -13,12 +13,13 @@ from torch import fx
 from meshfuse.frontend.torch_internals import storage_id
 
 aten = torch.ops.aten
+_WRITES = (aten.copy_.default, aten.set_.source_Tensor)  # the second is `s.data = ...`
 
 
 def save_copies_of_overwritten_arguments(forward: fx.GraphModule, results: int) -> None:
     """The forward returns that many results, and then what it saves."""
     graph, output = forward.graph, forward.graph.output_node()
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    writes = [node for node in graph.nodes if node.target in _WRITES]
     overwritten = {_storage(write.all_input_nodes[0]) for write in writes}
 
     @functools.cache
