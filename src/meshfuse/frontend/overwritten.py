@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.frontend.torch_internals import storage_id
+from meshfuse.frontend.torch_internals import OpOverload, storage_id
 
 aten = torch.ops.aten
-_WRITES = (aten.copy_.default, aten.set_.source_Tensor)  # the second is `s.data = ...`
 
 
 def save_copies_of_overwritten_arguments(forward: fx.GraphModule, results: int) -> None:
     """The forward returns that many results, and then what it saves."""
     graph, output = forward.graph, forward.graph.output_node()
-    writes = [node for node in graph.nodes if node.target in _WRITES]
+    writes = [node for node in graph.nodes if isinstance(node.target, OpOverload) and node.target._schema.is_mutable]
     overwritten = {_storage(write.all_input_nodes[0]) for write in writes}
 
     @functools.cache
