@@ -118,13 +118,8 @@ def _check_sample(entry, variant, sample, outcome):
         return "rejected by eager"
     has_arbitrary_values = entry.name.startswith(_UNINITIALISED) or state != _generator_state(sample)
 
-    try:
-        with _compiled_graphs() as graphs:
-            actual = run(meshfuse.jit(function), arguments)
-    except RuntimeError:
-        if _ranks(traced_results(function, *arguments)) != _ranks(expected["results"]):
-            return "traced with a wrong rank"
-        raise
+    with _compiled_graphs() as graphs:
+        actual = run(meshfuse.jit(function), arguments)
     for report in (graph.report() for graph in graphs):
         outcome.fallbacks.update(report.fallbacks)
         outcome.library_calls.update(report.library_calls)
@@ -146,10 +141,6 @@ def _check_sample(entry, variant, sample, outcome):
             assert has_strides_of(ours, traced), f"strides {ours.stride()}, not {eagers.stride()}"
             return "passed with the strides that tracing predicts"
     return "passed"
-
-
-def _ranks(results):
-    return [result.dim() for result in results if isinstance(result, torch.Tensor)]
 
 
 def _generator_state(sample):

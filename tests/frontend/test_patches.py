@@ -76,6 +76,14 @@ def _read_globals_of_a_script():
         assert ours(torch.ones(())) == script["pi"]
 
 
+def _select_and_merge():
+    def function(x, mask):
+        return x[0].masked_select(mask) * 2, x.unique_consecutive(dim=-1) + 1
+
+    args = torch.tensor([[1, 1, 2], [3, 3, 4]]), torch.ones(2, 3, dtype=torch.bool)
+    torch.testing.assert_close(meshfuse.jit(function)(*args), function(*args))
+
+
 # Whether this release of torch does without a patch.
 IS_NEEDLESS = {
     "_globals_are_the_functions_own": torch.__version__ >= "2.14",
@@ -90,6 +98,7 @@ NEEDED_BY = {
     "_caches_are_used": _use_a_cache,
     "_class_attributes_are_followed": _change_a_class,
     "_globals_are_the_functions_own": _read_globals_of_a_script,
+    "_sizes_from_data": _select_and_merge,
     "scalar_indices_stay_unread": lambda: meshfuse.explain(lambda x: x[x.argmax()] * 2, torch.randn(5)),
 }
 

@@ -23,6 +23,7 @@ from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import auto_functionalize
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.distributed.tensor import DTensor
@@ -39,7 +40,7 @@ def aot_autograd_patches() -> Iterator[None]:
 
 @contextlib.contextmanager
 def jit_patches() -> Iterator[None]:
-    with _caches_are_used(), _class_attributes_are_followed(), _globals_are_the_functions_own():
+    with _caches_are_used(), _class_attributes_are_followed(), _globals_are_the_functions_own(), _sizes_from_data():
         yield
 
 
@@ -92,6 +93,28 @@ def scalar_indices_stay_unread() -> contextlib.AbstractContextManager[Any]:
         return original(tracer, node, scalar_indices.with_first_slices(node.target, args), *others)
 
     return _patched(dynamo_utils, "run_node", run_node)
+
+
+@contextlib.contextmanager
+def _sizes_from_data() -> Iterator[None]:
+    """Tracing forgets that `masked_select` broadcasts, and that `unique_consecutive` takes a negative dim."""
+    select, unique = torch.ops.aten.masked_select.default, torch.ops.aten.unique_consecutive.default
+    rules = fake_impls.op_implementations_dict
+    originals = {op: rules[op] for op in (select, unique)}
+
+    def trace_select(mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+        with mode:
+            return originals[select](mode, op, *torch.broadcast_tensors(x, mask))
+
+    def trace_unique(mode: Any, op: Any, x: Any, inverse: bool = False, counts: bool = False, dim: Any = None) -> Any:
+        return originals[unique](mode, op, x, inverse, counts, dim + x.dim() if dim is not None and dim < 0 else dim)
+
+    rules[select] = _in_this_thread(trace_select, originals[select])
+    rules[unique] = _in_this_thread(trace_unique, originals[unique])
+    try:
+        yield
+    finally:
+        rules.update(originals)  # the others stay: a trace may import modules that add rules
 
 
 def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
@@ -152,10 +175,14 @@ def _faithful_functionalization() -> contextlib.AbstractContextManager[Any]:
 
 
 def _patched(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """For this thread only: another may be compiling one of Inductor's backward graphs, which takes no lock."""
-    thread, original = threading.get_ident(), getattr(owner, name)
+    return mock.patch.object(owner, name, _in_this_thread(replacement, getattr(owner, name)))
+
+
+def _in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Other threads keep the original: one may be compiling an Inductor backward graph, which takes no lock."""
+    thread = threading.get_ident()
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
-    return mock.patch.object(owner, name, choose)
+    return choose
