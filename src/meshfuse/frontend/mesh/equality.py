@@ -4,6 +4,7 @@ Each rank sends one short row of integers before the program's first collective,
 give a wrong sum.
 """
 
+import array
 import hashlib
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from meshfuse.frontend.torch_internals import assert_on_device, default_store, v
 _RANK, _HAS_FAILED, _PROGRAM, _FIRST_VALUE = range(4)
 _COLUMNS = 32
 _MODULUS = 1 << 63
+_MOST_LISTED = 64  # so few elements, such as a step's tokens, are read faster than a kernel is called
 
 _REMEDY = (
     "A plain tensor or a number counts as replicated, so it must be equal on all ranks. To give each rank its own "
@@ -46,10 +48,16 @@ class _Watched:
         version = version_of(tensor)
         state = None if version is None else (version, tensor.data_ptr())
         if state is None or state != self._state or self._tensor() is not tensor:
-            computed = checksum(tensor, self.position)
-            self._checksum = computed.item() if tensor.is_cpu else computed
+            self._checksum = self._read(tensor)
             self._tensor, self._state = weakref.ref(tensor), state
         return self._checksum
+
+    def _read(self, tensor: torch.Tensor) -> Any:
+        if not tensor.is_cpu:
+            return checksum(tensor, self.position)
+        if tensor.numel() <= _MOST_LISTED:
+            return digest_of([str(self.position), repr(tensor.tolist())])
+        return checksum(tensor, self.position).item()
 
 
 class EqualityCheck:
@@ -95,8 +103,9 @@ class EqualityCheck:
             sums[_column(position)] += digest_of([str(position), repr(args[position])])
         for watched in self._on_host:
             sums[watched.column] += watched.checksum_of(args[watched.position])
-        row = torch.tensor([each % _MODULUS for each in sums], device="cpu")
-        row = row.to(self._exchange.device, non_blocking=True)
+        row = torch.frombuffer(array.array("q", [each % _MODULUS for each in sums]), dtype=torch.int64)
+        if self._exchange.device.type != "cpu":
+            row = row.to(self._exchange.device, non_blocking=True)
         if self._on_device:
             if self._device_columns is None:
                 self._device_columns = torch.tensor([each.column for each in self._on_device], device=row.device)
