@@ -63,5 +63,6 @@ def _print_rows(workload: Workload, samples: int) -> list[float]:
 
 
 def _seconds_per_step(step: Call, device: torch.device) -> float:
-    step()  # which also brings the ranks level
+    for _ in range(_CALLS_IN_A_SAMPLE):  # to bring the ranks level, and let the last turn's threads go to sleep
+        step()
     return wall_seconds(lambda: [step() for _ in range(_CALLS_IN_A_SAMPLE)], device) / _CALLS_IN_A_SAMPLE

@@ -1,12 +1,12 @@
 """The check, in every call, that all ranks run the same program on the same replicated values.
 
 Each rank sends one short row of integers before the program's first collective, where a difference could only hang or
-give a wrong sum.
+give a wrong sum. On the CPU a hash of the row goes first, and the row itself only if the hashes differ.
 """
 
-import array
 import hashlib
 import weakref
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +56,7 @@ class _Watched:
         if not tensor.is_cpu:
             return checksum(tensor, self.position)
         if tensor.numel() <= _MOST_LISTED:
-            return digest_of([str(self.position), repr(tensor.tolist())])
+            return _checksum_of_text(tensor.tolist(), self.position)
         return checksum(tensor, self.position).item()
 
 
@@ -68,6 +68,7 @@ class EqualityCheck:
         self._numbers = [position for position in labels if position not in tensors]
         self._on_host = [_Watched(position) for position, x in tensors.items() if x.device.type == "cpu"]
         self._on_device = [_Watched(position) for position, x in tensors.items() if x.device.type != "cpu"]
+        self._watched = self._on_host + self._on_device
         self._device_columns: torch.Tensor | None = None
         self._blank = [exchange.rank, 0, digest] + [0] * (_COLUMNS - _FIRST_VALUE)
         self._has_passed = False
@@ -75,8 +76,10 @@ class EqualityCheck:
     def check(self, args: Sequence[Any]) -> None:
         """Raises on every rank if they differ. A GPU is waited for only in the first call, and later asserts."""
         exchange = self._exchange
-        is_on_gpu = exchange.device.type == "cuda"
+        is_on_gpu = exchange.is_on_gpu
         if not exchange.has_peers or (is_on_gpu and torch.cuda.is_current_stream_capturing()):
+            return
+        if not is_on_gpu and exchange.is_same_everywhere(self._hash(args)):
             return
         row = self._row(args)
         rows = exchange.gather(row)
@@ -93,19 +96,26 @@ class EqualityCheck:
         """In place of `check`: tell the others why this rank cannot make the call."""
         if self._exchange.has_peers:
             default_store().set(_failure_key(self._exchange.rank), str(error))
+            if not self._exchange.is_on_gpu:
+                self._exchange.is_same_everywhere(self._exchange.rank)  # which no other rank sends
             row = [*self._blank]
             row[_HAS_FAILED] = 1
             self._exchange.gather(torch.tensor(row, device=self._exchange.device))
 
+    def _hash(self, args: Sequence[Any]) -> int:
+        """The hash of a tuple of integers is the same in every process."""
+        tensors = [int(watched.checksum_of(args[watched.position])) for watched in self._watched]
+        numbers = [_checksum_of_text(args[position], position) for position in self._numbers]
+        return hash((self._blank[_PROGRAM], *tensors, *numbers))
+
     def _row(self, args: Sequence[Any]) -> torch.Tensor:
         sums = [*self._blank]
         for position in self._numbers:
-            sums[_column(position)] += digest_of([str(position), repr(args[position])])
+            sums[_column(position)] += _checksum_of_text(args[position], position)
         for watched in self._on_host:
             sums[watched.column] += watched.checksum_of(args[watched.position])
-        row = torch.frombuffer(array.array("q", [each % _MODULUS for each in sums]), dtype=torch.int64)
-        if self._exchange.device.type != "cpu":
-            row = row.to(self._exchange.device, non_blocking=True)
+        row = torch.tensor([each % _MODULUS for each in sums], device="cpu")
+        row = row.to(self._exchange.device, non_blocking=True)
         if self._on_device:
             if self._device_columns is None:
                 self._device_columns = torch.tensor([each.column for each in self._on_device], device=row.device)
@@ -129,6 +139,10 @@ class EqualityCheck:
             )
         names = " or ".join(label for position, label in self._labels.items() if _column(position) == column)
         return sharding_error(f"the ranks hold different values of {names}: {sides}. {_REMEDY}")
+
+
+def _checksum_of_text(value: Any, salt: int) -> int:
+    return zlib.crc32(repr(value).encode(), salt)
 
 
 def _column(position: int) -> int:
