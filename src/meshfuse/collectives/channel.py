@@ -15,7 +15,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from meshfuse.collectives.direct import Transport, one_step_limit, transport_for
 from meshfuse.collectives.work import FINISHED
 from meshfuse.errors import CollectiveError
-from meshfuse.graph.collectives import Collective
+from meshfuse.graph.collectives import Collective, Team
 
 # Handing a smaller message to another thread or stream takes longer than sending it.
 _LEAST_BACKGROUND_BYTES = 256 << 10
@@ -139,6 +139,24 @@ def _bound(collective: Collective, transport: Transport) -> Callable[[Tensor, Te
         return lambda result, operand: transport.all_to_all_uneven(result, operand, *collective.counts)
     method = getattr(transport, collective.kind)
     return functools.partial(method, op=collective.reduction) if collective.reduction else method
+
+
+class RepeatedGather(GroupChannel):
+    """A small all-gather from one tensor into another, the same two each time."""
+
+    def __init__(self, team: Team, result: Tensor, operand: Tensor) -> None:
+        super().__init__(Collective("all_gather", team))
+        self._result, self._operand = result, operand
+        self._prepared: Any = None
+
+    def repeat(self) -> None:
+        if find_group(self._name) is not self._group:
+            transport = self._connect(self._operand)
+            self._prepared = transport and transport.prepare_all_gather(self._result, self._operand)
+        if self._prepared:
+            self._prepared()
+        else:
+            self.run(self._result, self._operand)
 
 
 class TransferChannel:

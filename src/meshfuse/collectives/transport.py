@@ -124,6 +124,21 @@ class Transport:
         with self.window:
             self._all_gather(call, output, input)
 
+    def prepare_all_gather(self, output: Tensor, input: Tensor) -> Callable[[], None]:
+        """An `all_gather` of one step, to repeat on tensors that the caller keeps. They are checked only now."""
+        call = self._begin("all_gather", input)
+        self._check_like(output, input, input.numel() * self.size)
+        assert input.nbytes <= self.window.publish_limit
+        window, source, nbytes = self.window, input.data_ptr(), input.nbytes
+        parts = self._parts(output.data_ptr(), nbytes, nbytes)
+
+        def run() -> None:
+            with window:
+                window.publish(call, source, nbytes)
+                window.collect(parts)
+
+        return run
+
     def gather(self, output: Tensor, input: Tensor, root: int) -> None:
         """Only the root's output is looked at."""
         call = self._begin("gather", input, root=root)

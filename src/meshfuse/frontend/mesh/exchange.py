@@ -1,16 +1,16 @@
 """Telling all ranks of a program a few integers, outside the program itself."""
 
 import array
-import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
-from meshfuse.collectives.channel import channel_for
+from meshfuse.collectives.channel import RepeatedGather, channel_for
 from meshfuse.collectives.presence import departures
 from meshfuse.errors import CollectiveError
+from meshfuse.frontend.torch_internals import outside_tracing
 from meshfuse.graph.collectives import Collective, Team
 from meshfuse.sharding.placement import Mesh
 
@@ -28,43 +28,48 @@ class Exchange:
         self._peers = () if teams else tuple(peer for peer in mesh.ranks if peer != rank)
         transfer = Collective("all_gather", Team(mesh.ranks, rank), receivers=self._peers, senders=self._peers)
         self._transfer = channel_for(transfer)
-        # How many rows this rank holds after each step.
-        sizes = [team.size for team in teams] or [len(mesh.ranks)]
-        self._counts = list(itertools.accumulate(sizes, operator.mul))
+        # How many rows this rank holds after each axis.
+        self._counts = list(itertools.accumulate((team.size for team in teams), operator.mul))
+        self._numbers = [array.array("q", [0] * count) for count in (1, *self._counts)]
+        with outside_tracing(), torch.inference_mode(False):  # later calls write them, in any mode
+            stages = [torch.frombuffer(numbers, dtype=torch.int64) for numbers in self._numbers]
+        self._number_gathers = list(map(RepeatedGather, teams, stages[1:], stages))
 
     def gather(self, row: torch.Tensor) -> torch.Tensor:
         """Every rank's row, in no particular order."""
-        stages = [row, *(row.new_empty(count, len(row)) for count in self._counts)]
-        self._fill(stages)
-        return stages[-1]
+        try:
+            return self._gather(row)
+        except RuntimeError as error:
+            self._raise_named(error)
 
     def is_same_everywhere(self, number: int) -> bool:
-        """For ranks on the CPU. It is part of every call, so it makes no tensor."""
-        own, gathered, stages = self._number_buffers
-        own[0] = number
-        self._fill(stages)
-        return gathered.count(number) == len(gathered)
-
-    @functools.cached_property
-    def _number_buffers(self) -> tuple["array.array[int]", "array.array[int]", list[torch.Tensor]]:
-        """This rank's number, every rank's, and the stages from one to the other, over the same memory."""
-        buffers = [array.array("q", [0] * count) for count in (1, *self._counts)]
-        with torch.inference_mode(False):  # later calls write them, in any mode
-            stages = [torch.frombuffer(buffer, dtype=torch.int64).view(-1, 1) for buffer in buffers]
-        return buffers[0], buffers[-1], stages
-
-    def _fill(self, stages: Sequence[torch.Tensor]) -> None:
-        """Gathers each stage into the next. The first holds this rank's row."""
+        """For ranks on the CPU. It is part of every call, so on one mesh it makes no tensor."""
+        if self._peers:
+            return bool((self.gather(torch.tensor([number], device="cpu")) == number).all())
+        self._numbers[0][0] = number
         try:
-            if self._peers:
-                row, (own, *received) = stages[0].view(-1), stages[-1].unbind()
-                own.copy_(row)
-                self._transfer.run(*received, *[row] * len(self._peers))
-            for channel, sent, gathered in zip(self._channels, stages, stages[1:]):
-                channel.run(gathered, sent)
-        except CollectiveError:
-            raise
-        except RuntimeError as error:  # Gloo's, which names no rank
-            reasons = [f"rank {rank} {reason}" for rank, reason in departures(self._ranks).items()]
-            cause = "; ".join(reasons) or "not every rank of the mesh has made it"
-            raise CollectiveError(f"rank {self.rank} cannot make this call: {cause}") from error
+            for gather in self._number_gathers:
+                gather.repeat()
+        except RuntimeError as error:
+            self._raise_named(error)
+        return self._numbers[-1].count(number) == self._counts[-1]
+
+    def _gather(self, row: torch.Tensor) -> torch.Tensor:
+        if self._peers:
+            received = [torch.empty_like(row) for _ in self._peers]
+            self._transfer.run(*received, *[row] * len(self._peers))
+            return torch.stack([row, *received])
+        rows = row
+        for count, channel in zip(self._counts, self._channels):
+            gathered = row.new_empty(count, len(row))
+            channel.run(gathered, rows)
+            rows = gathered
+        return rows
+
+    def _raise_named(self, error: RuntimeError) -> NoReturn:
+        """Our transports name the rank at fault, and Gloo does not."""
+        if isinstance(error, CollectiveError):
+            raise error
+        reasons = [f"rank {rank} {reason}" for rank, reason in departures(self._ranks).items()]
+        cause = "; ".join(reasons) or "not every rank of the mesh has made it"
+        raise CollectiveError(f"rank {self.rank} cannot make this call: {cause}") from error
