@@ -83,11 +83,11 @@ def test_numbers_traces_and_constants_are_compared(world):
 
 @on_ranks(most=2)
 def test_an_unchanged_tensor_is_read_once_and_an_overwritten_one_never(world):
-    weight, table = place(torch.ones(4), world.mesh(), [Shard(0)]), torch.ones(4)
+    weight, table = place(torch.ones(100), world.mesh(), [Shard(0)]), torch.ones(100)  # too long to be read as a list
     compiled = mf.jit(lambda weight, table, out: out.copy_(weight * table).sum())
     with mock.patch.object(equality, "checksum", wraps=checksum) as counted:
         for _ in range(3):
-            assert_holds(compiled(weight, table, torch.full((4,), float(world.rank))), torch.tensor(4.0))
+            assert_holds(compiled(weight, table, torch.full((100,), float(world.rank))), torch.tensor(100.0))
     assert counted.call_count == 1
 
 
