@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
 from meshfuse import targets
-from meshfuse.frontend import aot, warm_start
+from meshfuse.frontend.calling import warm_start
+from meshfuse.frontend.calling.compiler import Compiler
 from meshfuse.frontend.jit import graphs
 from meshfuse.targets.cpu import schedules as cpu_schedules
 from meshfuse.targets.cpu.native import Processor, host_processor
@@ -61,7 +62,7 @@ def compilations():
 
     with (
         mock.patch.object(warm_start, "graph_key", lambda *_: None),
-        mock.patch.object(aot.Compiler, "compile", keeping(aot.Compiler.compile)),
+        mock.patch.object(Compiler, "compile", keeping(Compiler.compile)),
         mock.patch.object(graphs, "compile_on_mesh", keeping(graphs.compile_on_mesh)),
     ):
         yield made

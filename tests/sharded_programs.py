@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from meshfuse.frontend import aot
 from meshfuse.frontend.aten import annotations, to_graph
-from meshfuse.graph.simplify import simplify
+from meshfuse.frontend.tracing import aot
+from meshfuse.passes.simplify import simplify
 
 
 def indices(*shape, below):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import meshfuse
-from meshfuse import cache
+from meshfuse.support import cache
 
 # The cache needs no torch, which would take most of the time of these processes.
 PRELUDE = f"""

@@ -8,7 +8,7 @@ from harness import copy_to
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
-from meshfuse.frontend.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 
 
 def compiled(function, **options):

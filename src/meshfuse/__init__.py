@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from meshfuse import collectives
 from meshfuse.errors import CollectiveError, InternalError, MeshfuseError, ShardingError
 from meshfuse.frontend.switch import disabled
-from meshfuse.version import VERSION
+from meshfuse.support.version import VERSION
 
 if TYPE_CHECKING:
     from meshfuse.collectives.launch import init
+    from meshfuse.frontend.annotations import shard, stream
     from meshfuse.frontend.backend import backend
     from meshfuse.frontend.jit.api import explain, jit
-    from meshfuse.frontend.mesh.annotations import shard, stream
     from meshfuse.frontend.mesh.distribute import distribute
     from meshfuse.report import Report
 
@@ -41,8 +41,8 @@ _HOMES = {
     "explain": "meshfuse.frontend.jit.api",
     "init": "meshfuse.collectives.launch",
     "jit": "meshfuse.frontend.jit.api",
-    "shard": "meshfuse.frontend.mesh.annotations",
-    "stream": "meshfuse.frontend.mesh.annotations",
+    "shard": "meshfuse.frontend.annotations",
+    "stream": "meshfuse.frontend.annotations",
 }
 
 

@@ -1,29 +1,29 @@
 """The whole compiler on one page. On a mesh, `graph` is this rank's part of the program: see sharding/."""
 
-from meshfuse import progress
-from meshfuse.fusion.nesting import reduce_rows_first
-from meshfuse.fusion.padding import pad_matmuls
+from meshfuse.fusion.early_collectives import start_collectives_early
 from meshfuse.fusion.sweep import Fusion, fuse
-from meshfuse.graph.collectives import loop_of
+from meshfuse.fusion.temporaries import free_temporaries_early
 from meshfuse.graph.ir import Graph
-from meshfuse.graph.memory import plan_memory
-from meshfuse.graph.simplify import simplify
+from meshfuse.graph.streams import loop_of
 from meshfuse.graph.verify import verify
-from meshfuse.graph.write_back import scatter_into_bases
 from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
-from meshfuse.host.capture import capture_obstacle, mutated_inputs
 from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
-from meshfuse.host.overlap import start_collectives_early
 from meshfuse.host.shares import copy_expiring_shares
-from meshfuse.host.temporaries import free_temporaries_early
 from meshfuse.host.waits import sink_waits
+from meshfuse.passes.capture import capture_obstacle, mutated_inputs
+from meshfuse.passes.memory import plan_memory
+from meshfuse.passes.nesting import reduce_rows_first
+from meshfuse.passes.padding import pad_matmuls
+from meshfuse.passes.simplify import simplify
+from meshfuse.passes.write_back import scatter_into_bases
 from meshfuse.program import Program
 from meshfuse.sharding.collective_calls import adopt_functional_collectives
 from meshfuse.sharding.fused_all_reduce import fuse_all_reduces
-from meshfuse.sharding.streams import form_stream_loops
+from meshfuse.streams import form_stream_loops
+from meshfuse.support import progress
 
 
 @progress.step("fusing")

@@ -4,12 +4,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from meshfuse import progress, targets
+from meshfuse import targets
 from meshfuse.graph.ir import Graph
 from meshfuse.host.emit import emit, kernel_variable
 from meshfuse.host.ir import Communicate, HostProgram, NamedKernel, walk
 from meshfuse.report import Report, make_report
-from meshfuse.report.profiling import named_in_profiles
+from meshfuse.runtime.profiling import named_in_profiles
+from meshfuse.support import progress
 from meshfuse.targets.batches import BatchLaunchers
 from meshfuse.targets.launch import Launchers
 

@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 from meshfuse.collectives.direct import transport_for
-from meshfuse.log import logger
+from meshfuse.support.log import logger
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from collectives.helpers import assert_same, inputs, mine, on_both_devices, on_our_ranks
 
-from meshfuse import log
 from meshfuse.collectives import switches
 from meshfuse.collectives.direct import transport_for
+from meshfuse.support import log
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from meshfuse import log
-from meshfuse.version import VERSION
+from meshfuse.support import log
+from meshfuse.support.version import VERSION
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from shim import ShimTarget
 
-from meshfuse.host import runtime
+from meshfuse.runtime import namespace
 from meshfuse.targets.cpu.target import CpuTarget
 
 _CANARY = 0xA5
@@ -72,9 +72,9 @@ class GuardedMemory:
             return self.allocate(size, must_align=True)
 
         allocators = dict.fromkeys(("empty_cpu", "empty_in_huge_pages"), self.empty_strided)
-        assert allocators.keys() <= runtime.NAMES.keys()
+        assert allocators.keys() <= namespace.NAMES.keys()
         with (
-            mock.patch.dict(runtime.NAMES, allocators),
+            mock.patch.dict(namespace.NAMES, allocators),
             mock.patch.object(CpuTarget, "allocate", scratch),
             mock.patch.object(ShimTarget, "allocate", scratch),
         ):

@@ -21,7 +21,7 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
-from meshfuse.frontend.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import meshfuse
-from meshfuse.frontend.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 
 
 def chain(length):

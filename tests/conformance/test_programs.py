@@ -11,7 +11,7 @@ from harness import GPU, generating_for
 from ranks import on_ranks
 
 import meshfuse
-from meshfuse.frontend import warm_start
+from meshfuse.frontend.calling import warm_start
 
 pytest.importorskip("hypothesis")
 

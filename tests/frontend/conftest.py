@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import meshfuse
-from meshfuse.frontend import compiled_graph
+from meshfuse.frontend.calling import compiled_graph
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import meshfuse
-from meshfuse.frontend import compiled_graph, repro
+from meshfuse.frontend import repro
+from meshfuse.frontend.calling import compiled_graph
 from meshfuse.graph.ir import Origin
 
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from meshfuse.frontend import compiled_graph
-from meshfuse.frontend.cuda_graphs import device as cuda
-from meshfuse.frontend.cuda_graphs import plan, recording, replay
+from meshfuse.frontend.calling import compiled_graph
+from meshfuse.frontend.calling.cuda_graphs import device as cuda
+from meshfuse.frontend.calling.cuda_graphs import plan, recording, replay
 
 
 def imitate_graphs(monkeypatch):

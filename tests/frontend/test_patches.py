@@ -10,8 +10,9 @@ from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 import meshfuse
-from meshfuse.frontend import patches, warm_start
+from meshfuse.frontend.calling import warm_start
 from meshfuse.frontend.jit import frames
+from meshfuse.frontend.tracing import patches
 
 
 def _overlapping_result(x):

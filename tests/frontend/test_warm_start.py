@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import meshfuse
-from meshfuse import cache
-from meshfuse.frontend import graph_key
+from meshfuse.frontend.calling import graph_key
+from meshfuse.support import cache
 
 
 def function(x, weight):
@@ -39,7 +39,7 @@ def test_a_new_process_starts_warm(tmp_path):
     script = tmp_path / "step.py"
     script.write_text(
         "import sys, torch\n"
-        "from meshfuse.frontend import compiled_graph\n"
+        "from meshfuse.frontend.calling import compiled_graph\n"
         "if sys.argv[1] == 'warm':\n"
         "    del compiled_graph.to_graph\n"
         "x = torch.ones(2, requires_grad=True)\n"

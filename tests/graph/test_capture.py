@@ -5,7 +5,7 @@ import torch
 
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import Input, Output, TensorType
-from meshfuse.host.capture import capture_obstacle
+from meshfuse.passes.capture import capture_obstacle
 
 
 @pytest.mark.parametrize("gpus, obstacle", [((1, 1), None), ((0, 1), "it uses more than one GPU")])

@@ -9,7 +9,7 @@ from meshfuse.fusion.sweep import fuse
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import Input, Scatter, TensorType, Update, positions
 from meshfuse.graph.layout import dense_strides
-from meshfuse.graph.memory import plan_memory
+from meshfuse.passes.memory import plan_memory
 
 
 def is_done_in_one_kernel(shape, walked, written, read):

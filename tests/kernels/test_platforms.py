@@ -8,7 +8,8 @@ import warnings
 import pytest
 import torch
 
-from meshfuse import doctor, targets
+from meshfuse import targets
+from meshfuse.cli import doctor
 from meshfuse.targets.cuda import nvrtc
 
 KNOWN_TO_CUDA_12_8 = [70, 75, 80, 86, 87, 89, 90, 100, 101, 120]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import check, device_of, generating_for, on_targets
 
 import meshfuse
-from meshfuse.kernel.passes import merge_passes
+from meshfuse.loops.row_passes import merge_passes
 
 
 def constant_rows(length, dtype):

@@ -7,7 +7,7 @@ from harness import check, device_of, on_devices, on_targets
 from ops.tables import over_dtypes, sample
 
 import meshfuse
-from meshfuse.frontend.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 
 CACHE_WRITES = {
     "slice": lambda cache, new, at: cache[:, :, 7:9].copy_(new),

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from meshfuse import cache
 from meshfuse.cli import COMMANDS, main
+from meshfuse.support import cache
 
 
 @pytest.fixture(autouse=True)

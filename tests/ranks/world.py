@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from meshfuse import collectives, log
+from meshfuse import collectives
+from meshfuse.support import log
 
 USUAL_MOST_RANKS = 4
 RANKS_ON_GPU = 2

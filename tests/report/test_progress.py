@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import meshfuse
-from meshfuse import progress
+from meshfuse.support import progress
 from meshfuse.targets.cpu.target import CpuTarget
 
 

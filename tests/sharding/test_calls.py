@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import meshfuse as mf
-from meshfuse.frontend import compiled_graph
 from meshfuse.frontend.aten import choose
+from meshfuse.frontend.calling import compiled_graph
 from meshfuse.frontend.mesh import compiler
 
 on_two_ranks = on_ranks(most=2)

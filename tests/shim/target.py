@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from meshfuse import cache
+from meshfuse.support import cache
 from meshfuse.targets.cuda.schedules import Gpu
 from meshfuse.targets.cuda.source import header
 from meshfuse.targets.cuda.target import CudaTarget

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse
-from meshfuse.host.lanes import LANES
+from meshfuse.runtime.workers import LANES
 
 pytestmark = pytest.mark.gpu
 

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse import cache
 from meshfuse.bench import backends
 from meshfuse.bench.measure import Call, device_seconds, empty_caches, median_seconds, relative_error
 from meshfuse.bench.options import add_common_arguments, chosen_device, chosen_names, positive_integer
 from meshfuse.bench.results import Column, Results, Row
 from meshfuse.bench.workloads import WORKLOADS, Inputs, Workload
+from meshfuse.support import cache
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _COLUMNS = (

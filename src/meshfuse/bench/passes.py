@@ -9,8 +9,8 @@ from torch import Tensor, fx, nn
 
 from meshfuse.bench.steps import MODELS, Instance
 from meshfuse.frontend.aten import to_graph
-from meshfuse.frontend.decompositions import decomposition_table
 from meshfuse.frontend.torch_internals import aot_config, aot_module_simplified, min_cut_rematerialization_partition
+from meshfuse.frontend.tracing.decompositions import decomposition_table
 from meshfuse.pipeline import compile_graph
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from meshfuse.bench.backends import is_ours
+from meshfuse.support.version import VERSION
 from meshfuse.targets.cpu.native import host_processor
-from meshfuse.version import VERSION
 
 Figures = dict[str, float]
 Row = dict[str, Figures]  # by backend

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from meshfuse import log
+from meshfuse.support import log
 
 BACKEND = "meshfuse"
 

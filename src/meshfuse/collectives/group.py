@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshfuse import log
 from meshfuse.collectives import BACKEND, net, operations, switches
 from meshfuse.collectives.shm.mailbox import Mailbox
 from meshfuse.collectives.shm.segment import Segment
@@ -20,6 +19,7 @@ from meshfuse.collectives.team import Team, Unavailable
 from meshfuse.collectives.transport import Transport
 from meshfuse.collectives.untraced import untraced
 from meshfuse.collectives.work import FINISHED
+from meshfuse.support import log
 
 _SUM = dist.ReduceOp.SUM
 _CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshfuse.collectives import BACKEND, register
 from meshfuse.errors import CollectiveError
-from meshfuse.log import logger
+from meshfuse.support.log import logger
 
 Environment = Mapping[str, str]
 

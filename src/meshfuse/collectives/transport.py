@@ -13,7 +13,7 @@ from meshfuse.collectives.reductions import FLOAT8S, reduction_for
 from meshfuse.collectives.team import Team
 from meshfuse.collectives.window import NOTHING, Piece, Window
 from meshfuse.errors import CollectiveError
-from meshfuse.log import TRACE, logger
+from meshfuse.support.log import TRACE, logger
 
 _ALIGNMENT = 64
 _MOST_CACHED_VIEWS = 1024

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from meshfuse.frontend import aot, direct, warm_start
-from meshfuse.frontend.compiled_graph import Runner
-from meshfuse.frontend.guards import recompile_unless, tighten_guards
+from meshfuse.frontend.calling import direct, warm_start
+from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
+from meshfuse.frontend.calling.overlap import check_of_overlap
 from meshfuse.frontend.modes import wants_cuda_graphs
-from meshfuse.frontend.overlap import check_of_overlap
-from meshfuse.frontend.repairs import repair
-from meshfuse.frontend.scalar_indices import defer_returned_slices
+from meshfuse.frontend.repairs.dynamo_graph import repair
+from meshfuse.frontend.repairs.scalar_indices import defer_returned_slices
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import (
     FakeTensor,
@@ -24,6 +23,8 @@ from meshfuse.frontend.torch_internals import (
     uses_compiled_autograd,
     with_held_tensors,
 )
+from meshfuse.frontend.tracing.convention import Runner
+from meshfuse.frontend.tracing.guards import recompile_unless, tighten_guards
 
 _CUDA_GRAPHS_OPTION = "triton.cudagraphs"
 
@@ -36,14 +37,14 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compile a graph that Dynamo captured: `torch.compile(model, backend="meshfuse")`."""
-    settings = aot.Settings(cuda_graphs=wants_cuda_graphs(mode) or _read_options(options or {}))
+    settings = Settings(cuda_graphs=wants_cuda_graphs(mode) or _read_options(options or {}))
     if is_disabled():
         recompile_unless(is_disabled)
         return module.forward
     return compile_captured(module, example_inputs, settings)
 
 
-def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
+def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     """A function that stands for `module`, and calls the module itself when the compiled program does not apply."""
     tighten_guards(module)
     if any(map(has_no_data, inputs)):
@@ -58,7 +59,7 @@ def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: ao
     return _compile_flat(module, inputs, settings)
 
 
-def _compile_flat(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
+def _compile_flat(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     repair(module)
     all_inputs = with_held_tensors(module, inputs)
     holds_tensors = len(all_inputs) > len(inputs)
@@ -74,22 +75,22 @@ def _compile_flat(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.S
     return call
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> tuple[aot.Compilation, Runner]:
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> tuple[Compilation, Runner]:
     is_plain = _has_plain_interface(module)
     # Compiled autograd looks inside AOTAutograd's own autograd.Function.
     if is_plain and not uses_compiled_autograd():
         compilation = warm_start.load_or_compile(module, inputs, settings)
         return compilation, direct.fastest_runner(compilation, inputs)
-    compilation = aot.Compiler(settings).compile(module, inputs)
+    compilation = Compiler(settings).compile(module, inputs)
     assert compilation.general is not None
     return compilation, compilation.general
 
 
-def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Runner:
+def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Runner:
     """Compiled autograd passes its tensors in a list."""
 
     def compile_flattened(flattened: nn.Module, flat_inputs: Sequence[Any]) -> Runner:
-        run = aot.Compiler(settings).compile(flattened, flat_inputs).general
+        run = Compiler(settings).compile(flattened, flat_inputs).general
         assert run is not None
         return lambda flat_args: run([flat_args])
 

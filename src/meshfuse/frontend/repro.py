@@ -1,4 +1,7 @@
-"""Scripts that compile and run one ATen graph on made-up inputs, for bug reports."""
+"""Scripts that compile and run one ATen graph on made-up inputs, for bug reports.
+
+The scripts import this module by name, so it stays where it is.
+"""
 
 import operator
 import textwrap

@@ -1,6 +1,6 @@
 """The private names that we take from torch, so that a new release of it breaks few files.
 
-Those that only drive Dynamo are in dynamo.py and guards.py, and those that we replace are in patches.py.
+Those that only drive Dynamo are in tracing/dynamo.py and guards.py, and those that we replace in patches.py.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""How one rank's graph holds communication and streams.
+"""How one rank's graph holds communication.
 
 A collective is a `Call` whose target is a `Collective`, so it keeps its order and is never dropped. On a process
 group there are only these, all on dense tensors whose first dim, written g below, counts the group's ranks:
@@ -12,53 +12,16 @@ Between meshes there is no group, and every kind is a batch of sends and receive
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-import torch
 import torch.distributed as dist
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.ir import Call, Graph, Node, Op, Operand, Result, Shape, TensorType, positions
+from meshfuse.graph.ir import Call, Node, Operand, Result, Shape, TensorType, positions
 from meshfuse.graph.layout import dense_strides, layout_of
-from meshfuse.graph.symbolic import Size, Symbol, ceil_div, hint
-
-
-@dataclass(frozen=True)
-class Stream(Op):
-    """Its input, to be computed in `chunks` pieces along `dim`."""
-
-    dim: int
-    chunks: int
-    # Each rank spreads the cut through its own graph. Only if those are alike will they cut the same collectives.
-    ranks_are_alike: bool = True
-
-
-@dataclass(frozen=True, eq=False)
-class StreamLoop:
-    """The target of a `Call` that runs `body` once for each chunk of range(extent).
-
-    The body's inputs are views: first of each of the call's results, which it fills, and then of each operand.
-    Its sizes may use the chunk's `number`, `start` and `length`.
-    """
-
-    body: Graph
-    offsets: tuple[Size | None, ...]  # of those views; None for an operand that is taken as it is
-    extent: Size
-    chunks: int
-    device: torch.device
-
-    NUMBER = Symbol("number", 0, hint=0)
-    START = Symbol("start", 0, hint=0)
-
-    @staticmethod
-    def length(extent: Size, chunks: int) -> Symbol:
-        return Symbol("length", 1, hint(ceil_div(extent, chunks)))
-
-    def __str__(self) -> str:
-        return f"in {self.chunks} chunks of {self.extent}:\n{textwrap.indent(str(self.body), '    ')}\n  of "
+from meshfuse.graph.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -107,15 +70,6 @@ def collective_of(node: Node) -> Collective | None:
     """The collective that a node calls, if it does."""
     is_collective = isinstance(node.op, Call) and isinstance(node.op.target, Collective)
     return node.op.target if is_collective else None  # type: ignore[attr-defined]
-
-
-def loop_of(node: Node) -> StreamLoop | None:
-    is_loop = isinstance(node.op, Call) and isinstance(node.op.target, StreamLoop)
-    return node.op.target if is_loop else None  # type: ignore[attr-defined]
-
-
-def stream(x: Tensor, dim: int, chunks: int, ranks_are_alike: bool = True) -> Tensor:
-    return x.builder.tensor(Stream(dim, chunks, ranks_are_alike), [x], x.type)
 
 
 def all_reduce(x: Tensor, team: Team, reduction: str = "sum") -> Tensor:

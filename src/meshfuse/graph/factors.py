@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.concurrency import cached_property
-from meshfuse.graph.collectives import Stream
 from meshfuse.graph.combiners import SUM, Combiner, Simple
 from meshfuse.graph.ir import (
     Call,
@@ -39,7 +37,9 @@ from meshfuse.graph.ir import (
     looked_up,
     position,
 )
+from meshfuse.graph.streams import Stream
 from meshfuse.graph.symbolic import Size, exact_quotient, leaves_of, product
+from meshfuse.support.concurrency import cached_property
 
 aten = torch.ops.aten
 Dims = tuple[int, ...]

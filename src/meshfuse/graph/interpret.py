@@ -9,7 +9,7 @@ from torch import fx
 
 from meshfuse.graph import combiners
 from meshfuse.graph import primitives as P
-from meshfuse.graph.collectives import Collective, Stream
+from meshfuse.graph.collectives import Collective
 from meshfuse.graph.ir import (
     Call,
     Cat,
@@ -34,6 +34,7 @@ from meshfuse.graph.ir import (
     View,
 )
 from meshfuse.graph.layout import layout_of
+from meshfuse.graph.streams import Stream
 from meshfuse.graph.symbolic import (
     Atom,
     Axis,

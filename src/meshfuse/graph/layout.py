@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshfuse.graph.ir import InMemory, Node, Reshape, Shape, View, position, positions
+from meshfuse.graph.ir import InMemory, Node, Reshape, Scatter, Shape, View, position, positions
 from meshfuse.graph.symbolic import (
     Axis,
     Size,
@@ -115,3 +115,19 @@ def layout_of(node: Node) -> Layout | None:
     if parts or any(stride != 0 and is_nonnegative(-stride) and hint(stride) < 0 for stride in strides):
         return None
     return Layout(tuple(reversed(strides)), offset)
+
+
+def scattered_dims(node: Node) -> dict[int, tuple[Axis | None, Size, Size]] | None:
+    """For a scatter into a plain slice, each dim's (position in the values, start, step). Otherwise None."""
+    assert isinstance(node.op, Scatter)
+    dims: dict[int, tuple[Axis | None, Size, Size]] = {}
+    for dim, entry in enumerate(node.op.index):
+        parts = linear_parts(entry)
+        start = parts.pop((), 0)
+        if len(parts) > 1:
+            return None
+        ((axis,), step) = parts.popitem() if parts else ((None,), 1)
+        if not (axis is None or isinstance(axis, Axis)) or not is_nonnegative(step - 1):
+            return None
+        dims[dim] = (axis, start, step)
+    return dims if len(node.inputs) == 2 else None

@@ -1,7 +1,7 @@
 """Calls that overwrite their operands, as a custom op that fills a cache does.
 
 Such a call is given a distinct `Store` of each of those operands, which keeps the graph functional. After it, a call of
-`overwritten` for each yields the new value. `memory.py` then saves the copies that are not needed.
+`overwritten` for each yields the new value. `passes/memory.py` then saves the copies that are not needed.
 """
 
 from typing import TypeVar

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from meshfuse.concurrency import cached_property
+from meshfuse.support.concurrency import cached_property
 
 
 class Expr:

@@ -10,11 +10,12 @@ from torch import fx
 
 from meshfuse.fusion.sweep import Fusion, Step
 from meshfuse.graph import ir as graph
-from meshfuse.graph.collectives import Collective, StreamLoop
+from meshfuse.graph.collectives import Collective
 from meshfuse.graph.ir import Node, Origin, Shape
 from meshfuse.graph.layout import layout_of
+from meshfuse.graph.products import MATMULS
+from meshfuse.graph.streams import StreamLoop
 from meshfuse.graph.symbolic import Expr, larger, total
-from meshfuse.host.homes import MATMULS, find_homes, is_all_of_its_base
 from meshfuse.host.ir import (
     Allocate,
     Call,
@@ -37,6 +38,7 @@ from meshfuse.host.sizes import SizeBinder
 from meshfuse.kernel.canonical import canonicalize
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.passes.destinations import find_homes, is_all_of_its_base
 
 _OPS_IN_A_NAME = 4
 _UNREMARKABLE_OPS = ("to_copy", "clone", "convert_element_type", "getitem", "view", "unsafe_view")

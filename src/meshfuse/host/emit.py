@@ -10,7 +10,6 @@ import torch
 from meshfuse.collectives.channel import channel_for
 from meshfuse.graph.ir import Shape
 from meshfuse.graph.symbolic import Expr, hint, product
-from meshfuse.host import runtime
 from meshfuse.host.ir import (
     WAIT_TENSOR,
     Allocate,
@@ -32,6 +31,7 @@ from meshfuse.host.ir import (
     Wait,
     walk,
 )
+from meshfuse.runtime import namespace
 
 # torch's own bindings take half the time of a call through the op registry.
 _BINDINGS = {"aten.mm.default": "torch.mm", "aten.addmm.default": "torch.addmm", "aten.bmm.default": "torch.bmm"}
@@ -58,7 +58,7 @@ def _tuple(sizes: Shape) -> str:
 class _Emitter:
     def __init__(self, program: HostProgram) -> None:
         self.program = program
-        self.names: dict[str, Any] = {**runtime.NAMES, **program.constants}
+        self.names: dict[str, Any] = {**namespace.NAMES, **program.constants}
         self.ops: dict[Op, str] = {}
         devices = (statement.type.device for statement in walk(program.statements) if isinstance(statement, Allocate))
         self.gpu = next((device.index for device in devices if device.type == "cuda"), None)
@@ -139,7 +139,7 @@ class _Emitter:
             return f"torch.empty_strided({layout}, dtype={type.dtype}, device={self.value(type.device)})"
         elements = product(type.shape)
         is_small = (
-            hint(elements) * type.dtype.itemsize * (1 if isinstance(elements, int) else 64) < runtime.LARGE_ALLOCATION
+            hint(elements) * type.dtype.itemsize * (1 if isinstance(elements, int) else 64) < namespace.LARGE_ALLOCATION
         )
         return f"{'empty_cpu' if is_small else 'empty_in_huge_pages'}({layout}, {type.dtype})"
 

@@ -1,1 +1,1 @@
-"""Kernels: what each computes (`ir`), and the loops that compute it (`loops`). Both serve every target."""
+"""The kernel IR, which says what one kernel computes and nothing of loops or threads."""

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from meshfuse.concurrency import cached_property
 from meshfuse.graph.symbolic import (
     Axis,
     Size,
@@ -41,6 +40,7 @@ from meshfuse.kernel.scalars import (
     looked_up_in,
     walk,
 )
+from meshfuse.support.concurrency import cached_property
 
 
 @dataclass(frozen=True)

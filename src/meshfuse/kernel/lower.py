@@ -10,8 +10,7 @@ import torch
 
 from meshfuse.graph import ir as graph
 from meshfuse.graph.ir import Node, Shape, looked_up, positions
-from meshfuse.graph.layout import address, bind, dense_strides, index_in_input
-from meshfuse.graph.memory import scattered_dims
+from meshfuse.graph.layout import address, bind, dense_strides, index_in_input, scattered_dims
 from meshfuse.graph.symbolic import Axis, Size, is_within, leaves_of, substitute
 from meshfuse.kernel.axes import in_memory_order, split_at_reshapes
 from meshfuse.kernel.ir import Kernel, Store

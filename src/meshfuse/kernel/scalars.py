@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from meshfuse.concurrency import cached_property, fork_safe_lock
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Atom, Axis, Bounds, Expr, Size, is_nonnegative, leaves_of, recombine, substitute
+from meshfuse.support.concurrency import cached_property, fork_safe_lock
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
 _interning_lock = fork_safe_lock()  # a weak dictionary's `setdefault` is not atomic

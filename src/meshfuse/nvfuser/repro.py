@@ -8,7 +8,7 @@ import torch
 
 from meshfuse.nvfuser import printing
 from meshfuse.nvfuser.fusion import Fusion, as_number
-from meshfuse.version import VERSION
+from meshfuse.support.version import VERSION
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ Both count an element once for each kernel or op that touches it, as if caches h
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from meshfuse.graph.collectives import loop_of
 from meshfuse.graph.ir import (
     Call,
     Full,
@@ -23,6 +22,7 @@ from meshfuse.graph.ir import (
     View,
     Write,
 )
+from meshfuse.graph.streams import loop_of
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
 from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of

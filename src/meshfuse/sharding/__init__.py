@@ -1,4 +1,4 @@
-"""From one program at global shapes to this rank's: shardings, collectives and stream loops.
+"""From one program at global shapes to this rank's: shardings and collectives.
 
 placement.py       meshes, and what each rank holds of a tensor
 joint.py           the forward and the backward as one graph
@@ -17,6 +17,5 @@ partition.py       builds this rank's graphs from the plan
 These then work on one rank's graph, under torch.compile too:
 
 collective_calls.py, collective_sums.py   adopt and merge the collectives that DTensor left in it
-streams/                                  loops over chunks
 fused_all_reduce.py                       a small all-reduce as a kernel's load step
 """

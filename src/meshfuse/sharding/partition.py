@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.collectives import Stream
 from meshfuse.graph.gradients import zeros_for_gradient
 from meshfuse.graph.ir import Graph, InMemory, Input, Node, Output, Shape, Store, TensorType, Update
 from meshfuse.graph.layout import layout_of
 from meshfuse.graph.pieces import rebuild_for_piece
+from meshfuse.graph.streams import Stream
 from meshfuse.graph.symbolic import Size
 from meshfuse.sharding.forms import Forms, has_strides, strides_like
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, returned, strides_of

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from meshfuse.concurrency import cached_property
 from meshfuse.kernel.ir import Kernel
+from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.launch import Launcher, Launchers, field_codes, scratch_offsets
 from meshfuse.targets.target import Plan, Target, Variant
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from meshfuse.concurrency import cached_property
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
+from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.background import Job
 from meshfuse.targets.target import Plan, Source, Target, Variant
 

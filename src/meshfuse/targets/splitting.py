@@ -8,7 +8,7 @@ from meshfuse.kernel.axes import split_axis
 from meshfuse.kernel.ir import Kernel, stride_along
 from meshfuse.kernel.scalars import Load, Rewriter
 from meshfuse.kernel.split import Scratch, Split, separate_columns, transpose_first
-from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.target import Plan
 
 _SHORT_RUN = 128

@@ -9,7 +9,7 @@ from meshfuse.collectives.p2p.kernels import Fate, Report
 from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.team import Team
 from meshfuse.errors import CollectiveError
-from meshfuse.log import logger
+from meshfuse.support.log import logger
 
 _WATCH_SECONDS = 0.5
 

@@ -17,7 +17,7 @@ from meshfuse.collectives.shm.memory import map_together
 from meshfuse.collectives.shm.native import sync
 from meshfuse.collectives.team import Team
 from meshfuse.errors import CollectiveError
-from meshfuse.log import logger
+from meshfuse.support.log import logger
 
 SLOT_BYTES = 1 << 20
 CHANNEL_BYTES = 1 << 19

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from meshfuse.frontend.aten.rules import Site, lowers
-from meshfuse.graph import collectives
+from meshfuse.graph import streams
 from meshfuse.graph.builder import Tensor
 from meshfuse.sharding.joint import Annotation
 
@@ -47,7 +47,7 @@ _differentiate(result, lambda grad: grad)
 
 @lowers(stream, is_view=True)
 def lower_stream(site: Site, x: Tensor, dim: int, chunks: int) -> Tensor:
-    return collectives.stream(x, dim, chunks)
+    return streams.stream(x, dim, chunks)
 
 
 @lowers(shard, is_view=True)

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from meshfuse.frontend.aot import Settings
-from meshfuse.frontend.dynamo import forget_traces, set_frame_callback, trace_even_without_tensors
+from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.jit import frames
 from meshfuse.frontend.jit.module import jit_module
 from meshfuse.frontend.modes import wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import is_intercepted
+from meshfuse.frontend.tracing.dynamo import forget_traces, set_frame_callback, trace_even_without_tensors
 from meshfuse.report import Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -17,15 +17,16 @@ from typing import Any
 
 import torch
 
-from meshfuse import progress
 from meshfuse.errors import MeshfuseError
-from meshfuse.frontend import dynamo, lines
-from meshfuse.frontend.aot import Settings
+from meshfuse.frontend import lines
+from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.jit import graphs, retracing
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
-from meshfuse.frontend.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread
+from meshfuse.frontend.tracing import dynamo
+from meshfuse.frontend.tracing.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread
 from meshfuse.report import Report
+from meshfuse.support import progress
 
 ENTRY_NAME = "jit_entry_"
 _MOST_TRACES = 256

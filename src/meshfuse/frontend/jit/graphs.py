@@ -7,19 +7,20 @@ from typing import Any
 import torch.distributed as dist
 from torch import fx
 
-from meshfuse.frontend import aot, backend
-from meshfuse.frontend.compiled_graph import CompiledGraph
-from meshfuse.frontend.guards import recompile_unless, tighten_guards
+from meshfuse.frontend import backend
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
 from meshfuse.frontend.mesh.compiler import Interpreted, MeshCompilation, compile_on_mesh
 from meshfuse.frontend.mesh.recording import current_recording
 from meshfuse.frontend.mesh.runner import mesh_runner
-from meshfuse.frontend.repairs import repair
-from meshfuse.frontend.scalar_indices import defer_returned_slices
+from meshfuse.frontend.repairs.dynamo_graph import repair
+from meshfuse.frontend.repairs.scalar_indices import defer_returned_slices
 from meshfuse.frontend.torch_internals import with_held_tensors
+from meshfuse.frontend.tracing.guards import recompile_unless, tighten_guards
 from meshfuse.report import Report
 
 
-def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> Callable[..., Any]:
+def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     if not _is_on_mesh(module, inputs):
         if settings.interpret:
             tighten_guards(module)
@@ -33,15 +34,15 @@ def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: ao
 
 
 def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:
-    settings = aot.Settings(build=False)
+    settings = Settings(build=False)
     if _is_on_mesh(module, inputs):
         return report_of(_compile_on_mesh(module, inputs, settings))
     defer_returned_slices(module)
     repair(module)
-    return report_of(aot.Compiler(settings).compile(module, with_held_tensors(module, inputs)))
+    return report_of(Compiler(settings).compile(module, with_held_tensors(module, inputs)))
 
 
-def report_of(compilation: aot.Compilation | MeshCompilation) -> Report:
+def report_of(compilation: Compilation | MeshCompilation) -> Report:
     forward, backward = compilation.forward, compilation.backward
     assert not isinstance(forward, Interpreted) and not isinstance(backward, Interpreted)
     return replace(forward.report(), backward=backward.report() if backward else None)
@@ -61,7 +62,7 @@ def _is_on_mesh(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     return recording.is_on_mesh(module, inputs)
 
 
-def _compile_on_mesh(module: fx.GraphModule, inputs: Sequence[Any], settings: aot.Settings) -> MeshCompilation:
+def _compile_on_mesh(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> MeshCompilation:
     recording = current_recording()
     assert recording is not None
     tighten_guards(module)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from meshfuse.frontend import dynamo
 from meshfuse.frontend.lines import ArgumentNames, levels_to_user
+from meshfuse.frontend.tracing import dynamo
 
 _RETRACES_BEFORE_WARNING = 5
 # Dynamo lets arguments and attributes become symbolic by itself, but never a global.

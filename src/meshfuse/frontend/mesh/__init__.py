@@ -1,6 +1,5 @@
 """`jit` on a mesh: everything between the user's DTensors and the graphs of sharding/, which know nothing of them.
 
-annotations.py  shard and stream
 distribute.py   a module's parameters as DTensors
 meshes.py       DeviceMeshes and placements: checking them, and translating them both ways
 compiler.py     from AOTAutograd's global graphs to this rank's programs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from meshfuse.frontend.layouts import Contiguous, Dense
+from meshfuse.frontend.calling.layouts import Contiguous, Dense
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
 from meshfuse.frontend.torch_internals import dtensor_spec, local_tensor, wrap_local
 from meshfuse.graph.ir import Shape, TensorType

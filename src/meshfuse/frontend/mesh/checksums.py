@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from meshfuse.frontend.compiled_graph import Runner
+from meshfuse.frontend.tracing.convention import Runner
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.combiners import SUM
 from meshfuse.graph.interpret import interpret

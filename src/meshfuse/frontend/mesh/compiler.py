@@ -11,27 +11,28 @@ import torch.distributed as dist
 from torch import fx
 
 from meshfuse.collectives.channel import perform
-from meshfuse.frontend.aot import AtenGraphs, Settings, trace_to_aten
 from meshfuse.frontend.aten import annotations as annotation_ops
 from meshfuse.frontend.aten import to_graph
-from meshfuse.frontend.bugs import BugReporter
-from meshfuse.frontend.compiled_graph import CompiledGraph, Runner
-from meshfuse.frontend.convention import Convention
-from meshfuse.frontend.cuda_graphs.replay import warn_not_captured
-from meshfuse.frontend.dynamo import source_name
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph
+from meshfuse.frontend.calling.compiler import Settings
+from meshfuse.frontend.calling.cuda_graphs.replay import warn_not_captured
+from meshfuse.frontend.diagnostics.bugs import BugReporter
 from meshfuse.frontend.mesh.boundary import Crossing
 from meshfuse.frontend.mesh.checksums import checksum
 from meshfuse.frontend.mesh.equality import digest_of
 from meshfuse.frontend.mesh.exchange import Exchange
 from meshfuse.frontend.mesh.meshes import Location, Meshes, sharding_error
 from meshfuse.frontend.mesh.recording import Recording
-from meshfuse.frontend.repairs import repair
+from meshfuse.frontend.repairs.dynamo_graph import repair
 from meshfuse.frontend.torch_internals import plainly
+from meshfuse.frontend.tracing.aot import AtenGraphs, trace_to_aten
+from meshfuse.frontend.tracing.convention import Convention, Runner
+from meshfuse.frontend.tracing.dynamo import source_name
 from meshfuse.graph.gradients import reached_only_by
 from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Constant, Graph, InMemory, Node, Shape
-from meshfuse.graph.simplify import simplify
 from meshfuse.graph.symbolic import Size, hint
+from meshfuse.passes.simplify import simplify
 from meshfuse.sharding.arg_reductions import expand_arg_reductions
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned, strides_of
 from meshfuse.sharding.partition import LocalGraphs, partition

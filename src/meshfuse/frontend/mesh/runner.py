@@ -8,13 +8,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import ShardingError
-from meshfuse.frontend.compiled_graph import CompiledGraph, Runner, reject_double_backward
-from meshfuse.frontend.direct import counting_writes, without_autocast, without_grad
+from meshfuse.frontend.calling.compiled_graph import CompiledGraph, reject_double_backward
+from meshfuse.frontend.calling.direct import counting_writes, without_autocast, without_grad
+from meshfuse.frontend.calling.overlap import any_overlap
 from meshfuse.frontend.mesh.compiler import MeshCompilation
 from meshfuse.frontend.mesh.equality import EqualityCheck
 from meshfuse.frontend.mesh.meshes import sharding_error
-from meshfuse.frontend.overlap import any_overlap
 from meshfuse.frontend.torch_internals import is_any_autocast_enabled, local_tensor, native_apply
+from meshfuse.frontend.tracing.convention import Runner
 from meshfuse.graph.ir import Input, Node
 from meshfuse.graph.symbolic import Size
 

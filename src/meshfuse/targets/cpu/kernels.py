@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
-from meshfuse.kernel.accumulate import Accumulator, merge_lanes, publish, state_of
 from meshfuse.kernel.ir import Access, Kernel, extent_of
-from meshfuse.kernel.loops import Array, Value
-from meshfuse.kernel.passes import Pass, passes_of
-from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, Scalar, looked_up_in
 from meshfuse.kernel.split import piece_axis
-from meshfuse.kernel.tiles import emit_tile
+from meshfuse.loops.accumulate import Accumulator, merge_lanes, publish, state_of
+from meshfuse.loops.ir import Array, Value
+from meshfuse.loops.points import Point, lane_axis, positions_at
+from meshfuse.loops.row_passes import Pass, passes_of
+from meshfuse.loops.tiles import emit_tile
 from meshfuse.targets.cpu.printer import prefetch_template
 from meshfuse.targets.cpu.schedules import CACHED_ROW, CHUNK, COLUMN_TILE, Columns, Map, Rows, Tiles, worth_keeping
 from meshfuse.targets.cpu.vectors import CpuCode

@@ -7,7 +7,7 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import Primitive
-from meshfuse.kernel.loops import Value
+from meshfuse.loops.ir import Value
 
 # ln 2 in two parts, the first short enough that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375

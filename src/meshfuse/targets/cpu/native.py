@@ -8,8 +8,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import torch
 
-from meshfuse import cache
-from meshfuse.concurrency import fork_safe_lock
+from meshfuse.support import cache
+from meshfuse.support.concurrency import fork_safe_lock
 
 # llvmlite's objects are not safe to share between threads.
 _llvm_lock = fork_safe_lock()

@@ -8,7 +8,8 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import ByKind
-from meshfuse.kernel.loops import (
+from meshfuse.kernel.scalars import Buffer
+from meshfuse.loops.ir import (
     Array,
     Compute,
     Fail,
@@ -26,8 +27,7 @@ from meshfuse.kernel.loops import (
     Value,
     Write,
 )
-from meshfuse.kernel.narrow import bits_of, is_narrow
-from meshfuse.kernel.scalars import Buffer
+from meshfuse.loops.narrow import bits_of, is_narrow
 from meshfuse.targets.cpu.native import link_symbol
 from meshfuse.targets.cpu.vectors import CpuCode
 

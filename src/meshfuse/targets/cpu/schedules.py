@@ -7,10 +7,10 @@ import torch
 from meshfuse.graph.symbolic import Axis, Size, is_multiple
 from meshfuse.kernel.axes import unroll_tiny_axes
 from meshfuse.kernel.ir import Kernel, Store, extent_of, stride_along
-from meshfuse.kernel.passes import cost_of, handed_on, merge_passes
 from meshfuse.kernel.scalars import Apply, Load, Scalar, axes_of
 from meshfuse.kernel.split import carry_columns, split_rows, tabulate
-from meshfuse.kernel.tiles import crosswise_axes
+from meshfuse.loops.row_passes import cost_of, handed_on, merge_passes
+from meshfuse.loops.tiles import crosswise_axes
 from meshfuse.targets.splitting import (
     plan_after_pieces,
     plan_in_turn,

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.points import by_value_dtype
 from meshfuse.kernel.scalars import BAD_INDEX, Buffer, axes_of
+from meshfuse.loops.points import by_value_dtype
 from meshfuse.targets.cpu.kernels import generate
 from meshfuse.targets.cpu.native import Processor, host_processor, link_symbol, load_module
 from meshfuse.targets.cpu.printer import Printer, element_type

@@ -9,10 +9,10 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.loops import Code, Value
-from meshfuse.kernel.narrow import through_float32, to_bfloat16
-from meshfuse.kernel.points import Point
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.loops.ir import Code, Value
+from meshfuse.loops.narrow import through_float32, to_bfloat16
+from meshfuse.loops.points import Point
 from meshfuse.targets.cpu import maths
 from meshfuse.targets.cpu.native import Processor
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from meshfuse.concurrency import cached_property
+from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.cuda.driver import bind_context, checked, load_module
 from meshfuse.targets.cuda.source import Entry
 from meshfuse.targets.target import Plan

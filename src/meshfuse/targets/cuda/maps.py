@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
 from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position
-from meshfuse.kernel.loops import Value
-from meshfuse.kernel.passes import Pass
-from meshfuse.kernel.points import Point, lane_axis, positions_at
-from meshfuse.kernel.tiles import crosswise_accesses, emit_tile
+from meshfuse.loops.ir import Value
+from meshfuse.loops.points import Point, lane_axis, positions_at
+from meshfuse.loops.row_passes import Pass
+from meshfuse.loops.tiles import crosswise_accesses, emit_tile
 from meshfuse.targets.cuda.schedules import Geometry, Map, SharedTiles, Tiles
 from meshfuse.targets.cuda.staging import Stage
 from meshfuse.targets.cuda.threads import CudaCode, stepped

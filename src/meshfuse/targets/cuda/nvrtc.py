@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cuda.bindings import nvrtc
 
-from meshfuse import cache
+from meshfuse.support import cache
 
 # Without --fmad=false the compiler would contract a product and a sum, and change eager's numbers.
 _FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")

@@ -10,7 +10,7 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.primitives import ByKind
-from meshfuse.kernel.loops import (
+from meshfuse.loops.ir import (
     Array,
     Code,
     Compute,
@@ -30,7 +30,7 @@ from meshfuse.kernel.loops import (
     Write,
     operands_of,
 )
-from meshfuse.kernel.narrow import bits_of, is_narrow
+from meshfuse.loops.narrow import bits_of, is_narrow
 
 C_TYPES = {
     **{torch.bool: "bool", torch.float32: "float", torch.float64: "double"},

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from meshfuse.graph.symbolic import Axis, ceil_div, hint
-from meshfuse.kernel.accumulate import Accumulator, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position
-from meshfuse.kernel.loops import Array, Value, index_add, index_mul
-from meshfuse.kernel.passes import worth_keeping_on_chip
-from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
 from meshfuse.kernel.split import piece_axis
+from meshfuse.loops.accumulate import Accumulator, publish, state_of
+from meshfuse.loops.ir import Array, Value, index_add, index_mul
+from meshfuse.loops.points import Point, lane_axis, positions_at
+from meshfuse.loops.row_passes import worth_keeping_on_chip
 from meshfuse.targets.cuda.schedules import (
     BLOCK,
     Columns,

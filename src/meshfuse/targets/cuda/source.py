@@ -9,8 +9,8 @@ from importlib import resources
 
 from meshfuse.graph.symbolic import Size, larger
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.points import by_value_dtype
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.loops.points import by_value_dtype
 from meshfuse.targets.cuda import maps, reductions
 from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
 from meshfuse.targets.cuda.schedules import (

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.ir import Access, Kernel, Store, extent_of, flat_position
-from meshfuse.kernel.loops import all_of
-from meshfuse.kernel.passes import Pass
-from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import TRUE, Buffer, Load, Rewriter, Scalar
+from meshfuse.loops.ir import all_of
+from meshfuse.loops.points import Point, lane_axis, positions_at
+from meshfuse.loops.row_passes import Pass
 from meshfuse.targets.cuda.printer import C_TYPES
 from meshfuse.targets.cuda.threads import CudaCode, stepped
 

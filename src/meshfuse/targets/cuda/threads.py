@@ -10,12 +10,12 @@ from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.combiners import Simple
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
-from meshfuse.kernel.accumulate import State, choose, identity_of
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.loops import Array, Code, Value, index_add, index_mul
-from meshfuse.kernel.narrow import overflowing, through_float32
-from meshfuse.kernel.points import Point
 from meshfuse.kernel.scalars import Buffer, Reduction
+from meshfuse.loops.accumulate import State, choose, identity_of
+from meshfuse.loops.ir import Array, Code, Value, index_add, index_mul
+from meshfuse.loops.narrow import overflowing, through_float32
+from meshfuse.loops.points import Point
 from meshfuse.targets.cuda.printer import C_TYPES
 from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP, Gpu
 

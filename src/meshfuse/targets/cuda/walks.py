@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
-from meshfuse.kernel.accumulate import Accumulator, publish, state_of
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.loops import Array, Value, all_of
-from meshfuse.kernel.passes import Pass, passes_of
-from meshfuse.kernel.points import Point, lane_axis, positions_at
 from meshfuse.kernel.scalars import Load, Scalar
+from meshfuse.loops.accumulate import Accumulator, publish, state_of
+from meshfuse.loops.ir import Array, Value, all_of
+from meshfuse.loops.points import Point, lane_axis, positions_at
+from meshfuse.loops.row_passes import Pass, passes_of
 from meshfuse.targets.cuda.schedules import Rows
 from meshfuse.targets.cuda.threads import CudaCode, States, stepped
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from meshfuse.kernel.axes import unroll_tiny_axes
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.passes import merge_passes
+from meshfuse.loops.row_passes import merge_passes
 from meshfuse.targets.cuda.planning.columns import columns_in_registers, plan_columns
 from meshfuse.targets.cuda.planning.maps import choose_map
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors

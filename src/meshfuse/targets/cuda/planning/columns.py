@@ -2,9 +2,9 @@
 
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
-from meshfuse.kernel.passes import passes_of
 from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.row_passes import passes_of
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,

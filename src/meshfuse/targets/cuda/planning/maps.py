@@ -3,7 +3,7 @@
 from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
-from meshfuse.kernel.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.planning.measures import (
     BYTES_PER_BLOCK,
     ceil_div,

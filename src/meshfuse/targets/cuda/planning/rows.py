@@ -4,8 +4,8 @@ from functools import partial
 
 from meshfuse.graph.symbolic import is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.row_passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     BYTES_PER_BLOCK,

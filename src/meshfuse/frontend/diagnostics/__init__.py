@@ -1,0 +1,1 @@
+"""What helps to find a fault in the compiler: its errors, and dumps of its stages."""

@@ -1,0 +1,55 @@
+"""Cutting AOTAutograd's joint graph into a forward and a backward, which decides what is saved."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.compile_utils import rand_ops
+
+from meshfuse.frontend.aten.choose import reveals_a_size
+from meshfuse.frontend.aten.seeded import is_random
+from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
+from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
+from meshfuse.frontend.tracing.random_draws import fix_draws
+
+_RNN_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+
+
+def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    _give_gradients_their_lines(joint.graph)
+    joint.graph.eliminate_dead_code()
+    fix_draws(joint.graph)
+    with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
+    for graph in (forward.graph, backward.graph):
+        for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
+            layer.target = rnn_layer_with_workspace
+    return forward, backward
+
+
+def rnn_layer_with_workspace(*args: Any) -> Any:
+    """oneDNN's LSTM returns what its backward needs only in grad mode, and graphs run outside it."""
+    with torch.enable_grad():
+        return _RNN_LAYER(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
+
+
+def _can_merge_equal_ops(joint: fx.Graph) -> bool:
+    """The partitioner would take two draws of some kinds for one, and lose the name of a size that depends on data."""
+    draws = Counter(node.target for node in joint.nodes if is_random(node.target))
+    merges_draws = any(count > 1 and op.overloadpacket not in rand_ops for op, count in draws.items())
+    return not merges_draws and not any(map(reveals_a_size, joint.nodes))
+
+
+def _give_gradients_their_lines(joint: fx.Graph) -> None:
+    """A backward op has the sequence number of the forward op that it differentiates."""
+    lines: dict[int, str] = {}
+    for node in joint.nodes:
+        number = node.meta.get("seq_nr")
+        if number is None:
+            continue
+        if 'File "' in (node.stack_trace or ""):
+            lines.setdefault(number, node.stack_trace)
+        elif number in lines:
+            node.stack_trace = lines[number]

@@ -1,0 +1,1 @@
+"""Rewrites and analyses of one rank's graph, between tracing and fusion. `pipeline.py` has their order."""

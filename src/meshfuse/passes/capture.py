@@ -1,0 +1,45 @@
+"""Whether a graph can be captured in a CUDA graph, which replays launches but none of the host's work."""
+
+import torch
+
+from meshfuse.graph.ir import Call, Graph, Input, Result, Write
+from meshfuse.graph.streams import loop_of
+from meshfuse.graph.symbolic import leaves_of
+
+_SYNCHRONIZING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+
+
+def capture_obstacle(graph: Graph) -> str | None:
+    if len({node.device for node in graph.nodes if node.type and node.device.type == "cuda"}) > 1:
+        return "it uses more than one GPU"  # a capture would record the work of only one
+    users, known_sizes = graph.users(), set()
+    for node in graph.nodes:
+        symbols = {leaf for extent in (node.shape if node.type else ()) for leaf in leaves_of(extent)}
+        if isinstance(node.op, Input):
+            known_sizes |= symbols | leaves_of(node.op.value or 0)
+        if isinstance(node.op, Result) and not symbols <= known_sizes:
+            return f"the size of the result of {node.origin.op} depends on data"
+        if (loop := loop_of(node)) and (obstacle := capture_obstacle(loop.body)):
+            return obstacle
+        if isinstance(node.op, Call) and node.op.is_listed:
+            tags = getattr(node.op.target, "tags", _SYNCHRONIZING_TAGS)
+            if any(tag in tags for tag in _SYNCHRONIZING_TAGS) and node.origin.op != "aten.index.Tensor":
+                return f"{node.origin.op} may wait for the device"
+            if (
+                any(operand.type and operand.dtype == torch.bool for operand in node.inputs)
+                and "aten.index" in node.origin.op
+            ):
+                return f"{node.origin.op} with a mask waits for the device"
+        # Attention keeps its random state in small CPU tensors, which it reads only when there is dropout.
+        is_plumbing = all(isinstance(user.op, Call) and "attention" in user.origin.op for user in users[node])
+        if node.type and node.device.type != "cuda" and not (is_plumbing and isinstance(node.op, Input | Result)):
+            return f"it uses a tensor on the {node.device.type.upper()}"
+    return None
+
+
+def mutated_inputs(graph: Graph) -> list[int]:
+    targets = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Write)]
+    for node in graph.nodes:
+        if isinstance(node.op, Call) and node.op.mutates:
+            targets += [operand.base for operand in node.inputs[:1]]
+    return sorted({target.op.position for target in targets if isinstance(target.op, Input)})

@@ -1,0 +1,102 @@
+"""Pads large 16-bit matmuls with zeros where their rows would start misaligned, as a vocabulary of 50257 makes them.
+
+cuBLAS is several times slower on those. The copies are kernels like any other, so they fuse with their neighbours.
+"""
+
+from dataclasses import replace
+
+from meshfuse import targets
+from meshfuse.graph.arithmetic import HALF_DTYPES
+from meshfuse.graph.builder import Builder, Tensor, rewrite
+from meshfuse.graph.ir import Call, Graph, Node, Operand, Result, Store
+from meshfuse.graph.layout import dense_strides, layout_of, memory_order
+from meshfuse.graph.products import is_matmul
+from meshfuse.graph.symbolic import hint
+
+_FEWEST_PRODUCTS = 10**9  # below which the launches of the copies cost more than is gained
+_PRODUCTS_PER_COPY = 300  # for each element that has to be copied
+
+Padding = tuple[int, int, int]  # to add to m, k and n
+
+
+def pad_matmuls(graph: Graph) -> Graph:
+    paddings = {node: padding for node in graph.nodes if any(padding := _padding_of(node))}
+    if not paddings:
+        return graph
+    users, returned = graph.users(), {*graph.results, *(update.value for update in graph.updates)}
+
+    def needs_its_layout(node: Node) -> bool:
+        """Whether anything but our kernels and the copies for padded matmuls reads it."""
+        return node in returned or any(
+            needs_its_layout(user) if user.is_view else isinstance(user.op, Call) and not is_copied(node, user)
+            for user in users[node]
+        )
+
+    def is_copied(operand: Node, call: Node) -> bool:
+        return call in paddings and any(_operand_paddings(call, paddings[call])[call.inputs.index(operand)])
+
+    copied = {operand.base for call in paddings for operand in call.inputs if is_copied(operand, call)}
+
+    def pad(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+        if node in paddings:
+            amounts = _operand_paddings(node, paddings[node])
+            operands = [_padded(Tensor(builder, new), old, by) for new, old, by in zip(inputs, node.inputs, amounts)]
+            return builder.add(node.op, operands, None)
+        if isinstance(node.op, Store) and node.inputs and node in copied and not needs_its_layout(node):
+            return inputs[0]
+        if isinstance(node.op, Result) and node.inputs[0] in paddings:
+            rows, _, columns = paddings[node.inputs[0]]
+            shape = (*node.shape[:-2], node.shape[-2] + rows, node.shape[-1] + columns)
+            wide = builder.add(Result(dense_strides(shape), ()), inputs, replace(node.tensor_type, shape=shape))
+            result = Tensor(builder, wide).slice(len(shape) - 2, 0, node.shape[-2])
+            result = result.slice(len(shape) - 1, 0, node.shape[-1])
+            return (result.stored(node.op.strides) if (rows or columns) and needs_its_layout(node) else result).node
+        return None
+
+    return rewrite(graph, pad)
+
+
+def _is_column_major(operand: Node) -> bool:
+    layout = layout_of(operand)
+    return layout is not None and layout.strides[-2] == 1 != layout.strides[-1]
+
+
+def _padding_of(node: Node) -> Padding:
+    call = node.op
+    if not isinstance(call, Call) or not is_matmul(node):
+        return 0, 0, 0
+    if list(call.args) != [Operand(position) for position in range(len(node.inputs))]:
+        return 0, 0, 0  # one tensor is two of its operands
+    left, right = node.inputs[-2:]
+    if left.dtype not in HALF_DTYPES or not targets.generates_for(left.device):
+        return 0, 0, 0
+    multiple = max(targets.target_for(left.device).matmul_alignment // left.dtype.itemsize, 1)
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    # Only an extent that some tensor is contiguous along decides where rows start.
+    decides = _is_column_major(left), not _is_column_major(left) or _is_column_major(right), True
+    dm, dk, dn = (-size % multiple if does and isinstance(size, int) else 0 for size, does in zip((m, k, n), decides))
+    products = hint(left.numel * n)
+    copies = hint(left.numel) * bool(dm or dk) + hint(right.numel) * bool(dk or dn)
+    copies += products // max(hint(k), 1) * bool(dm or dn)
+    return (dm, dk, dn) if products >= max(_FEWEST_PRODUCTS, copies * _PRODUCTS_PER_COPY) else (0, 0, 0)
+
+
+def _operand_paddings(call: Node, padding: Padding) -> list[tuple[int, int]]:
+    """What to add to the last two dims of each operand. A bias may broadcast along either."""
+    m, k, n = padding
+    extents = [(1, 1, *bias.shape)[-2:] for bias in call.inputs[:-2]]
+    return [*((m * (rows != 1), n * (columns != 1)) for rows, columns in extents), (m, k), (k, n)]
+
+
+def _padded(operand: Tensor, original: Node, amounts: tuple[int, int]) -> Node:
+    """It is padded in the order of its memory, so that a matrix and its transpose share one copy."""
+    if not any(amounts):
+        return operand.node
+    layout = layout_of(original)
+    order = memory_order(layout.strides) if layout else list(range(operand.rank))
+    by_dim = dict(zip((operand.rank - 2, operand.rank - 1), amounts))
+    padded = operand.permute(order)
+    for place, dim in enumerate(order):
+        shape = (*padded.shape[:place], by_dim.get(dim, 0), *padded.shape[place + 1 :])
+        padded = operand.builder.cat([padded, operand.builder.full(0, replace(padded.type, shape=shape))], place)
+    return padded.stored().permute([order.index(dim) for dim in range(operand.rank)]).node

@@ -1,0 +1,1 @@
+"""What a host program calls as it runs."""

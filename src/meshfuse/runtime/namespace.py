@@ -1,0 +1,66 @@
+"""The globals of every host program: allocators, views and the loop over chunks."""
+
+import ctypes
+import math
+import mmap
+import sys
+from typing import Any
+
+import torch
+
+from meshfuse.runtime.workers import for_chunks
+
+_guards: Any = torch._C._dynamo.guards
+_HUGE_PAGE = 2 << 20
+LARGE_ALLOCATION = 2 * _HUGE_PAGE
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+
+
+def empty_in_huge_pages(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Faulting a large tensor in, small page by small page, takes several times longer than computing it."""
+    tensor = _guards._empty_strided_cpu(shape, strides, dtype)
+    if sys.platform == "linux" and tensor.nbytes >= LARGE_ALLOCATION:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(
+            tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE
+        )
+    return tensor
+
+
+def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if all(extent <= 1 or ours == theirs for extent, ours, theirs in zip(tensor.shape, tensor.stride(), strides)):
+        return tensor
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def alias(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    """A view that shares its base's version, so that autograd notices when a saved one is overwritten."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
+
+
+def on_device(index: int, run: Any, arguments: list[Any]) -> list[Any]:
+    with torch.cuda.device(index):
+        return run(arguments)
+
+
+#: The globals of every host program. These private allocators skip the dispatcher, and take a third of the time.
+NAMES: dict[str, Any] = {
+    "torch": torch,
+    "math": math,
+    "inf": math.inf,
+    "nan": math.nan,
+    "empty_cpu": _guards._empty_strided_cpu,
+    "empty_cuda": _guards._empty_strided_cuda,
+    "empty_in_huge_pages": empty_in_huge_pages,
+    "view": _guards._reinterpret_tensor,
+    "alias": alias,
+    "restrided": restrided,
+    "for_chunks": for_chunks,
+    "on_device": on_device,
+    "current_device": getattr(torch._C, "_cuda_getDevice", None),
+}

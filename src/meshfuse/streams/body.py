@@ -1,0 +1,171 @@
+"""Builds one loop. Its body is a graph of its own, whose inputs are one chunk's views of whole tensors."""
+
+from dataclasses import replace
+
+from meshfuse.graph.builder import Builder, Tensor
+from meshfuse.graph.collectives import collective_of, is_dense, on_group
+from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.factors import Cut, Operation, Share, Split
+from meshfuse.graph.ir import (
+    Call,
+    InMemory,
+    Input,
+    Node,
+    Operand,
+    Result,
+    Shape,
+    Store,
+    TensorType,
+    Write,
+    positions,
+)
+from meshfuse.graph.layout import Layout, dense_strides, layout_of
+from meshfuse.graph.pieces import Span, piece_shape, rebuild_for_piece
+from meshfuse.graph.streams import Stream, StreamLoop
+from meshfuse.graph.symbolic import Size, exact_quotient, smaller
+from meshfuse.streams.schedule import Loop, split_of_free
+from meshfuse.streams.spread import Operations
+
+
+def _does_nothing(node: Node, inputs: list[Node]) -> bool:
+    """An annotation hides its operand's layout, so a collective may have asked for a copy that it does not need."""
+    if isinstance(node.op, Store) and not node.op.distinct:
+        return is_dense(node) and is_dense(inputs[0])
+    return isinstance(node.op, Stream)
+
+
+class Wholes(dict[Node, Node]):
+    """Each old node's counterpart in the graph around the loops. A free node is rebuilt when it is first wanted."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__()
+        self.builder = builder
+
+    def __missing__(self, node: Node) -> Node:
+        inputs = [self[operand] for operand in node.inputs]
+        self.builder.origin = node.origin
+        self[node] = inputs[0] if _does_nothing(node, inputs) else self.builder.add(node.op, inputs, node.type)
+        return self[node]
+
+    def keep(self, operation: Operation) -> None:
+        for node in dict.fromkeys((operation.node, *operation.results)):
+            self.__missing__(node)
+
+
+def add_loop(loop: Loop, operations: Operations, wholes: Wholes) -> None:
+    body = _Body(loop, operations, wholes)
+    for operation, split in loop.splits.items():
+        body.add(operation, split)
+    body.finish()
+
+
+class _Body:
+    def __init__(self, loop: Loop, operations: Operations, wholes: Wholes) -> None:
+        self.loop, self.operations, self.wholes = loop, operations, wholes
+        self.builder = Builder()
+        self.chunks: dict[tuple[Node, Share], Node] = {}
+        self.operands: list[Node] = []  # of the loop's call
+        self.offsets: list[Size | None] = []
+
+        extent = loop.chunking.extent
+        self.count = smaller(loop.chunking.chunks, extent)
+        if (length := exact_quotient(extent, self.count)) is not None:
+            self.span = Span(StreamLoop.NUMBER * length, length)
+        else:
+            self.span = Span(StreamLoop.START, StreamLoop.length(extent, loop.chunking.chunks))
+
+        # The views that the body fills come first among its inputs.
+        self.results = {node: self._whole_result(node) for node in loop.shares if node in loop.escaping}
+        self.targets = {node: self._target(node, *result) for node, result in self.results.items()}
+
+    def add(self, operation: Operation, split: Split) -> None:
+        operands = [self._chunk(*pair) for pair in zip(operation.operands, split.operands)]
+        node = operation.node
+        self.builder.origin = node.origin
+        if isinstance(node.op, Store) and node in self.targets:  # the whole tensor's memory serves the chunk too
+            written = self._write(node, operands[0])
+            self.chunks[node, split.results[0]] = Tensor(self.builder, written).reshape(operands[0].shape).node
+            return
+        for result, share, chunk in zip(operation.results, split.results, self._rebuild(operation, operands, split)):
+            self.chunks[result, share] = chunk
+            if result in self.targets:
+                self._write(result, chunk)
+
+    def finish(self) -> None:
+        outer, first = self.wholes.builder, next(iter(self.loop.splits))
+        chunking, device = self.loop.chunking, next(node.device for node in first.results if node.type)
+        target = StreamLoop(self.builder.finish([]), tuple(self.offsets), chunking.extent, chunking.chunks, device)
+        outer.origin = first.node.origin
+        arguments = tuple(map(Operand, range(len(self.operands))))
+        call = outer.add(Call(target, arguments, {}, is_listed=False), self.operands, None)
+        for number, (node, (type, strides)) in enumerate(self.results.items()):
+            outer.origin = node.origin
+            whole = Tensor(outer, outer.add(Result(strides, (number,)), [call], type))
+            if isinstance(combiner := self.loop.shares[node], Combiner):
+                whole = whole.reduce(combiner, [0]).reshape(node.shape)
+            self.wholes[node] = whole.node
+
+    def _rebuild(self, operation: Operation, operands: list[Node], split: Split) -> list[Node]:
+        if _does_nothing(operation.node, operands):
+            return operands
+        if collective := collective_of(operation.node):
+            return [on_group(collective, Tensor(self.builder, operands[0])).node]
+        is_cut = any(split.operands + split.results)
+        return rebuild_for_piece(self.builder, operation, operands, [(split, self.span)] if is_cut else [])
+
+    def _chunk(self, node: Node, share: Share) -> Node:
+        if (node, share) not in self.chunks:
+            operation = self.operations.producer[node]
+            if split := split_of_free(operation, share):
+                operands = [self._chunk(*pair) for pair in zip(operation.operands, split.operands)]
+                self.builder.origin = node.origin
+                (self.chunks[node, share],) = self._rebuild(operation, operands, split)
+            else:
+                self.chunks[node, share] = self._read(self.wholes[node], share)
+        return self.chunks[node, share]
+
+    def _read(self, whole: Node, share: Share) -> Node:
+        if whole.type and layout_of(whole) is None:
+            whole = Tensor(self.wholes.builder, whole).stored().node
+        layout = layout_of(whole)
+        assert layout is not None
+        self.operands.append(whole.base)
+        if not isinstance(share, Cut):
+            return self._input(whole.type, layout.strides, layout.offset if whole.is_view else None)
+        view = self._view(whole.tensor_type, layout, share, self.span)
+        return Tensor(self.builder, view).reshape(piece_shape(whole.shape, {share: self.span})).node
+
+    def _whole_result(self, node: Node) -> tuple[TensorType, Shape]:
+        """Its type and strides. A reduction across the chunks has one row for each chunk's partial result."""
+        type = node.tensor_type
+        if isinstance(self.loop.shares[node], Combiner):
+            type = replace(type, shape=(self.count, *type.shape))
+        return type, node.op.strides if isinstance(node.op, InMemory) else dense_strides(type.shape)
+
+    def _target(self, node: Node, type: TensorType, strides: Shape) -> Node:
+        if isinstance(cut := self.loop.shares[node], Cut):
+            return self._view(type, Layout(strides), cut, self.span)
+        return self._input(node.type, strides[1:], StreamLoop.NUMBER * strides[0])
+
+    def _write(self, node: Node, chunk: Node) -> Node:
+        target = self.targets[node]
+        assert isinstance(target.op, Input)
+        value = Tensor(self.builder, chunk).reshape(target.shape).node
+        return self.builder.add(Write(target.op.strides, positions(target.shape)), [target, value], target.type)
+
+    def _view(self, type: TensorType, layout: Layout, cut: Cut, span: Span) -> Node:
+        """One chunk of a tensor in memory. If its elements lie in several runs along the dim, that becomes two."""
+        dim, stride = cut.dim, layout.strides[cut.dim]
+        inner = exact_quotient(type.shape[dim], cut.outer * cut.extent)
+        assert inner is not None
+        extents: Shape = (span.length * inner,)
+        steps: Shape = (stride,)
+        if cut.outer != 1:
+            extents, steps = (cut.outer, *extents), (cut.extent * inner * stride, *steps)
+        shape = (*type.shape[:dim], *extents, *type.shape[dim + 1 :])
+        strides = (*layout.strides[:dim], *steps, *layout.strides[dim + 1 :])
+        return self._input(replace(type, shape=shape), strides, layout.offset + span.start * inner * stride)
+
+    def _input(self, type: TensorType | None, strides: Shape, offset: Size | None) -> Node:
+        self.offsets.append(offset)
+        return self.builder.add(Input(strides, len(self.offsets) - 1), [], type)

@@ -1,0 +1,155 @@
+"""Spreads the cut of each `Stream` to its neighbours, forwards and backwards, as far as the factor rules allow."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from meshfuse.graph import primitives as P
+from meshfuse.graph.collectives import collective_of
+from meshfuse.graph.factors import Cut, Factor, Operation, Split, operations
+from meshfuse.graph.ir import Call, Full, Graph, HostScalar, Iota, Node, Pointwise, Reduce, Scatter
+from meshfuse.graph.streams import Stream
+from meshfuse.graph.symbolic import Size, exact_quotient
+from meshfuse.support.concurrency import cached_property
+
+_BACKWARDS, _FORWARDS = 0, 1
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Ops that have this in common can share a loop."""
+
+    extent: Size
+    chunks: int
+
+
+@dataclass(frozen=True)
+class Streamed:
+    chunking: Chunking
+    split: Split
+
+
+def is_free(node: Node) -> bool:
+    """Whether it costs nothing to compute again. Such a node is rebuilt wherever it is used, inside a loop or out."""
+    if node.op == Pointwise(P.cast):
+        return node.dtype.itemsize > node.inputs[0].dtype.itemsize
+    return node.is_view or isinstance(node.op, Stream | Full | Iota | HostScalar)
+
+
+class _CollectiveOperation(Operation):
+    """Any dim can be cut but the one that counts ranks. Devices never cut a collective, so only streams need this."""
+
+    @cached_property
+    def factors(self) -> tuple[Factor, ...]:
+        collective = collective_of(self.node)
+        assert collective is not None
+        if collective.team.group is None or collective.counts:
+            return ()
+        in_operand = int(collective.kind in ("reduce_scatter", "all_to_all"))
+        in_result = int(collective.kind in ("all_gather", "all_to_all"))
+        dims = range(len(self.operands[0].shape) - in_operand)
+        return tuple(Factor(((dim + in_operand,),), ((dim + in_result,),)) for dim in dims)
+
+
+class Operations:
+    """A graph's operations, with the ways to walk from one to the next."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.all = [
+            _CollectiveOperation(each.node, each.op, each.operands, each.results) if collective_of(each.node) else each
+            for each in operations(graph)
+        ]
+        self.kept = {*graph.results, *(update.value for update in graph.updates)}
+        self.producer = {result: each for each in self.all for result in each.results}
+        self.uses: dict[Node, list[tuple[Operation, int]]] = {node: [] for node in graph.nodes}
+        for each in self.all:
+            for number, operand in enumerate(each.operands):
+                self.uses[operand].append((each, number))
+
+
+def spread(operations: Operations) -> dict[Operation, Streamed]:
+    seeds = [each for each in operations.all if isinstance(each.op, Stream)]
+    return _spread_from(operations, {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))})
+
+
+def _best_cut(operations: Operations, seed: Operation) -> Cut | None:
+    """A gathered dim holds one piece from each rank. To pass the collective, a chunk must take a part of each."""
+    assert isinstance(seed.op, Stream)
+    dim, extent = seed.op.dim, seed.node.shape[seed.op.dim]
+    if seed.op.chunks == 1 or extent == 1 or seed.node.numel == 0:
+        return None
+    team_sizes = {collective.team.size for collective in map(collective_of, operations.graph.nodes) if collective}
+    pieces = {size: exact_quotient(extent, size) for size in sorted({1, *team_sizes})}
+    cuts = [Cut(dim, size, piece) for size, piece in pieces.items() if piece is not None and piece != 1]
+
+    def collectives_reached(cut: Cut) -> int:
+        return sum(isinstance(each, _CollectiveOperation) for each in _spread_from(operations, {seed: cut}))
+
+    return max(cuts, key=collectives_reached) if len(cuts) > 1 else cuts[0]
+
+
+def _spread_from(operations: Operations, seeds: dict[Operation, Cut]) -> dict[Operation, Streamed]:
+    """The nearest annotation wins an op. In a tie it is the one that the op leads to."""
+    streamed: dict[Operation, Streamed] = {}
+    offers: list[tuple[int, int, int, Operation, Stream, Streamed]] = []
+    arrivals = itertools.count()
+    for seed, cut in seeds.items():
+        assert isinstance(seed.op, Stream)
+        first = Streamed(Chunking(cut.extent, seed.op.chunks), Split((cut,), (cut,)))
+        offers.append((0, _BACKWARDS, next(arrivals), seed, seed.op, first))
+
+    while offers:
+        distance, _, _, operation, stream, offer = heapq.heappop(offers)
+        if operation in streamed:
+            continue
+        streamed[operation] = offer
+        for direction, neighbour, split in _neighbours(operations, operation, offer.split):
+            if split and neighbour not in streamed and _may_cut(operations, neighbour, split, stream):
+                further = distance + (not is_free(neighbour.node))
+                passed_on = Streamed(offer.chunking, split)
+                heapq.heappush(offers, (further, direction, next(arrivals), neighbour, stream, passed_on))
+    return streamed
+
+
+def _neighbours(
+    operations: Operations, operation: Operation, split: Split
+) -> Iterator[tuple[int, Operation, Split | None]]:
+    for operand, share in zip(operation.operands, split.operands):
+        if isinstance(share, Cut):
+            producer = operations.producer[operand]
+            yield _BACKWARDS, producer, producer.split_from_result(producer.results.index(operand), share)
+    for result, share in zip(operation.results, split.results):
+        # Equal constants are one node, which does not make their users neighbours.
+        if isinstance(share, Cut) and operation.operands:
+            for user, number in operations.uses[result]:
+                yield _FORWARDS, user, user.split_from_operand(number, share)
+
+
+def _mixes_float32_and_float64(operation: Operation) -> bool:
+    dtypes = {node.dtype for node in operation.operands + operation.results if node.type}
+    return dtypes >= {torch.float32, torch.float64}
+
+
+def _may_cut(operations: Operations, operation: Operation, split: Split, stream: Stream) -> bool:
+    match operation.op:
+        case Stream():
+            return False  # it has a cut of its own
+        case Reduce():
+            return True  # if the cut dim is reduced, each chunk leaves a partial result
+        case Scatter() if operations.graph.updates:
+            return False  # outside a loop it may happen in place
+        case Call() if collective_of(operation.node):
+            return stream.ranks_are_alike
+        case Call() if operation.arguments.get("dropout_p") or not any(split.operands):
+            return False  # a chunk would draw another mask than backward does, or would read everything
+        case Call(target) if "attention" in str(target) and _mixes_float32_and_float64(operation):
+            return False  # torch 2.11 traces the statistics of float64 attention as float32, and we would copy them so
+    # A matmul is never summed over chunks, since its partial results would be rounded.
+    return all(
+        isinstance(share, Cut) or not (operations.uses[result] or result in operations.kept)
+        for result, share in zip(operation.results, split.results)
+    )

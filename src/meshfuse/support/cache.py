@@ -1,0 +1,91 @@
+"""The disk cache of compiled kernels.
+
+An entry is a checksum followed by its payload, written to a temporary file and renamed into place. So a reader
+sees a whole entry or none, and one that is damaged all the same is rebuilt. The cache is only ever an optimisation:
+if the folder cannot be read or written, kernels are compiled as if it were empty.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from meshfuse.support.version import VERSION
+
+SIZE_LIMIT = 1 << 30
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_BYTES_BETWEEN_TRIMS = SIZE_LIMIT // 128
+# The folder may be one that holds the user's files too.
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("MESHFUSE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshfuse"
+
+
+def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> bytes:
+    """The binary of `source` for `target`, which names the device and the compiler with its version and flags."""
+    key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
+    path = directory() / f"{key}.kernel"
+    payload = _read(path)
+    if payload is None:
+        payload = build()
+        with contextlib.suppress(OSError):
+            _write(path, payload)
+            # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
+            # with a chance that grows with its size.
+            if int(key, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
+                trim(SIZE_LIMIT)
+    return payload
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """Our files in the cache folder, least recently used first."""
+    found = []
+    for path in directory().glob("*"):
+        if _OUR_FILE.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # another process removed it
+                found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: entry[1].st_mtime)
+
+
+def trim(limit: int) -> None:
+    """Remove the least recently used entries until the rest fit in `limit` bytes."""
+    kept = 0
+    for path, status in reversed(entries()):
+        kept += status.st_size
+        if kept >= limit:
+            path.unlink(missing_ok=True)
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if checksum != _checksum(path, payload):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # it is now the most recently used
+    return payload
+
+
+def _write(path: Path, payload: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(path, payload) + payload)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)  # on a full disk, say
