@@ -34,8 +34,8 @@ def device_of(target):
 
 def generating_for(target):
     """Within this, CPU tensors are computed by the named target."""
-    if target == "streaming":  # the CPU, treating small results as it does those that overflow the cache
-        return mock.patch.multiple(cpu_schedules, STREAMED_BYTES=0, PEELED_ROW=cpu_schedules.WIDEST_VECTOR)
+    if target == "non-temporal":  # the CPU, treating small results as it does those that overflow the cache
+        return mock.patch.multiple(cpu_schedules, NON_TEMPORAL_BYTES=0, PEELED_ROW=cpu_schedules.WIDEST_VECTOR)
     if target not in _STAND_INS:
         return contextlib.nullcontext()
     return mock.patch.object(targets, "target_for", lambda device: _STAND_INS[target])

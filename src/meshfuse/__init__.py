@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 # Imported on first use: the compiler and Dynamo take seconds to load, which a user of the process group never needs.
-_HOMES = {
+_MODULES = {
     "Report": "meshfuse.report",
     "backend": "meshfuse.frontend.backend",
     "distribute": "meshfuse.frontend.mesh.distribute",
@@ -47,9 +47,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'meshfuse' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return globals()[name]
 
 

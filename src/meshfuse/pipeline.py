@@ -1,4 +1,7 @@
-"""The whole compiler on one page. On a mesh, `graph` is this rank's part of the program: see sharding/."""
+"""The compiler from one rank's graph to its program, one pass to a line. For how a rank gets it, see sharding/."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 from meshfuse.fusion.early_collectives import start_collectives_early
 from meshfuse.fusion.sweep import Fusion, fuse
@@ -9,9 +12,10 @@ from meshfuse.graph.verify import verify
 from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
+from meshfuse.host.expiring_terms import copy_expiring_terms
+from meshfuse.host.ir import HostProgram
 from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
-from meshfuse.host.shares import copy_expiring_shares
 from meshfuse.host.waits import sink_waits
 from meshfuse.passes.capture import capture_obstacle, mutated_inputs
 from meshfuse.passes.memory import plan_memory
@@ -25,27 +29,59 @@ from meshfuse.sharding.fused_all_reduce import fuse_all_reduces
 from meshfuse.streams import form_stream_loops
 from meshfuse.support import progress
 
+Stage = Graph | Fusion | HostProgram
+Before = TypeVar("Before", bound=Stage)
+After = TypeVar("After", bound=Stage)
+
+
+class Passes:
+    """Runs passes. What each makes is shown to `observe`, under the pass's name, and then verified."""
+
+    def __init__(self, observe: Callable[[str, Stage], None] | None) -> None:
+        self.observe = observe or (lambda name, stage: None)
+
+    def run(self, transform: Callable[[Before], After], before: Before) -> After:
+        after = transform(before)
+        self.observe(transform.__name__, after)
+        if isinstance(after, Graph) and after is not before:
+            verify(after)
+        elif isinstance(after, HostProgram):
+            host.verify(after)
+        return after
+
 
 @progress.step("fusing")
-def compile_graph(graph: Graph, build: bool = True) -> Program:
+def compile_graph(graph: Graph, build: bool = True, observe: Callable[[str, Stage], None] | None = None) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched."""
-    simplified = verify(simplify(adopt_functional_collectives(verify(graph))))
-    in_loops = form_stream_loops(simplified)
+    passes = Passes(observe)
+    passes.observe("graph", graph)
+    verify(graph)
 
-    fusion = _fuse(fuse_all_reduces(in_loops))
-    in_memory = fusion.graph
-    bodies = {loop: _fuse(loop.body) for loop in map(loop_of, in_memory.nodes) if loop}
+    graph = passes.run(adopt_functional_collectives, graph)
+    graph = passes.run(simplify, graph)
+    graph = passes.run(form_stream_loops, graph)
+    graph = passes.run(fuse_all_reduces, graph)
 
-    host_program = batch_launches(wait_for_library_collectives(build_host_program(fusion, bodies)))
-    host_program = copy_expiring_shares(sink_waits(host_program))
-    host_program = host.verify(host.in_every_block(insert_frees, host_program))
+    fusion = _fuse(passes, graph)
+    graph = fusion.graph
+    bodies = {loop: _fuse(passes, loop.body) for loop in map(loop_of, graph.nodes) if loop}
 
-    program = Program(host_program, capture_obstacle(in_memory), mutated_inputs(in_memory), build)
-    program.graph = in_memory
-    program.history = {"graph": graph, "simplified": simplified, "in_memory": in_memory, "fused": fusion}
-    return program
+    program = build_host_program(fusion, bodies)  # not valid until the next pass has added its waits
+    program = passes.run(wait_for_library_collectives, program)
+    program = passes.run(batch_launches, program)
+    program = passes.run(sink_waits, program)
+    program = passes.run(copy_expiring_terms, program)
+    program = passes.run(insert_frees, program)
+    return Program(program, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 
-def _fuse(graph: Graph) -> Fusion:
-    in_memory = verify(plan_memory(scatter_into_bases(reduce_rows_first(pad_matmuls(graph)))))
-    return start_collectives_early(free_temporaries_early(fuse(in_memory)))
+def _fuse(passes: Passes, graph: Graph) -> Fusion:
+    """The passes that the graph and the body of each loop go through on their own."""
+    graph = passes.run(pad_matmuls, graph)
+    graph = passes.run(reduce_rows_first, graph)
+    graph = passes.run(scatter_into_bases, graph)
+    graph = passes.run(plan_memory, graph)
+
+    fusion = passes.run(fuse, graph)
+    fusion = passes.run(free_temporaries_early, fusion)
+    return passes.run(start_collectives_early, fusion)

@@ -26,11 +26,16 @@ class Program:
     """`run` takes a list of arguments, which it empties so that each can be freed early, and returns a list."""
 
     def __init__(
-        self, host: HostProgram, capture_obstacle: str | None, mutated_inputs: list[int], build: bool = True
+        self,
+        host: HostProgram,
+        capture_obstacle: str | None,
+        mutated_inputs: list[int],
+        build: bool = True,
+        graph: Graph | None = None,
     ) -> None:
+        """`graph` is what went into fusion. A program that is loaded from disk has none."""
         self.host, self.capture_obstacle, self.mutated_inputs = host, capture_obstacle, mutated_inputs
-        self.history: dict[str, object] = {}  # the earlier stages
-        self.graph: Graph | None = None  # as it went into fusion
+        self.graph = graph
         self.launchers = list(map(_launchers, host.kernels))
         self._builds = [each.build(each.typical) for each in self.launchers] if build else []
         emitted = emit(host)
@@ -61,7 +66,6 @@ class Program:
     def report(self) -> Report:
         return make_report(self.host, self.launchers, self.source, self.graph)
 
-    @property
-    def stages(self) -> dict[str, str]:
-        kernels = "\n".join(each.target.emit(each.name, each.typical).text for each in self.launchers)
-        return {name: str(stage) for name, stage in self.history.items()} | {"kernels": kernels, "host": self.source}
+    def kernel_source(self) -> str:
+        """Every kernel, for the sizes that it was traced with."""
+        return "\n".join(each.target.emit(each.name, each.typical).text for each in self.launchers)

@@ -11,7 +11,7 @@ from meshfuse.errors import CollectiveError
 
 @on_our_ranks()
 def test_an_async_call_returns_at_once_and_finishes_by_itself(world, transport):
-    tensors = inputs(world, transport.share_limit)
+    tensors = inputs(world, transport.show_limit)
     tensor = mine(world, tensors)
     if world.rank == 0:
         work = dist.all_reduce(tensor, async_op=True)

@@ -10,7 +10,7 @@ from meshfuse.collectives.direct import transport_for
 
 @on_both_devices()
 def test_explicit_outputs_leave_the_input_alone(world, transport):
-    for count in [33, transport.share_limit // 4 + 1]:
+    for count in [33, transport.show_limit // 4 + 1]:
         tensors = inputs(world, world.size, count)
         input = mine(world, tensors)
         whole, part = torch.empty_like(input), torch.empty_like(input[0])
@@ -27,12 +27,12 @@ def test_explicit_outputs_leave_the_input_alone(world, transport):
 
 
 @on_both_devices()
-def test_share_shows_every_rank_its_peers_tensors(world, transport):
-    shapes = [(3, 5), (3, 5), (3, 5), (5, 3), (), (0, 2), (transport.share_limit // 2,)]
+def test_every_rank_is_shown_its_peers_tensors(world, transport):
+    shapes = [(3, 5), (3, 5), (3, 5), (5, 3), (), (0, 2), (transport.show_limit // 2,)]
     cases = [inputs(world, *shape, dtype=torch.bfloat16, seed=seed) for seed, shape in enumerate(shapes)]
     seen = []
     for tensors in cases:
-        views = transport.share(mine(world, tensors))
+        views = transport.show(mine(world, tensors))
         assert all(view.data_ptr() % 64 == 0 and view.device == world.device for view in views)
         seen.append(torch.stack(views))
     for copies, tensors in zip(seen, cases):
@@ -40,8 +40,8 @@ def test_share_shows_every_rank_its_peers_tensors(world, transport):
 
 
 @on_our_ranks(most=2)
-def test_shared_views_hold_still_while_a_peer_runs_ahead(world, transport):
-    views = transport.share(torch.full([4], 10 + world.rank))
+def test_shown_views_hold_still_while_a_peer_runs_ahead(world, transport):
+    views = transport.show(torch.full([4], 10 + world.rank))
     if world.rank == 1:
         work = dist.all_reduce(torch.zeros(4), async_op=True)
         assert not work.is_completed()
@@ -55,8 +55,8 @@ def test_shared_views_hold_still_while_a_peer_runs_ahead(world, transport):
 
 @on_our_ranks(most=2)
 def test_bad_tensors_are_refused(world, transport):
-    with pytest.raises(ValueError, match=f"at most {transport.share_limit} bytes"):
-        transport.share(torch.empty(transport.share_limit + 1, dtype=torch.uint8))
+    with pytest.raises(ValueError, match=f"at most {transport.show_limit} bytes"):
+        transport.show(torch.empty(transport.show_limit + 1, dtype=torch.uint8))
     with pytest.raises(ValueError, match="contiguous"):
         transport.all_reduce(torch.empty(2, 3), torch.empty(3, 2).t())
     with pytest.raises(ValueError, match="unknown reduction 'median'"):

@@ -72,7 +72,7 @@ def test_float8_is_not_mistaken_for_the_float32_that_it_travels_as(world):
         lambda tensor, group: dist.all_reduce(tensor, group=group),
         lambda tensor, group: dist.reduce(tensor, 0, group=group),
         lambda tensor, group: transport_for(group, world.device).reduce_scatter(tensor[:2].clone(), tensor),
-        lambda tensor, group: transport_for(group, world.device).share(tensor),
+        lambda tensor, group: transport_for(group, world.device).show(tensor),
     ]
     for collective in collectives:
         assert_dtypes_are_named(world, (torch.float8_e4m3fn, torch.float32), collective)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 def counts(transport):
     """Empty, tiny, a vector and a tail, either side of the switch of algorithm, and larger than the window."""
     one_shot = transport.window.one_shot_limit // 4
-    return [0, 1, 77, one_shot, one_shot + 1, transport.share_limit * 9 // 16 + 3]
+    return [0, 1, 77, one_shot, one_shot + 1, transport.show_limit * 9 // 16 + 3]
 
 
 def reduce_op(name):
@@ -86,7 +86,7 @@ def test_rooted_operations(world, transport):
 
 @on_both_devices()
 def test_gathers_and_scatters_of_one_tensor(world, transport):
-    for count in [0, 1, 77, transport.share_limit // 4 + 3]:
+    for count in [0, 1, 77, transport.show_limit // 4 + 3]:
         tensors = inputs(world, world.size, count)
         parts_for_me = [tensor[world.rank] for tensor in tensors]
         whole, part = torch.empty_like(mine(world, tensors)), torch.empty(count, device=world.device)
@@ -103,7 +103,7 @@ def test_gathers_and_scatters_of_one_tensor(world, transport):
 
 @on_both_devices()
 def test_in_place(world, transport):
-    tensors = inputs(world, world.size, transport.share_limit // 4 + 3)
+    tensors = inputs(world, world.size, transport.show_limit // 4 + 3)
     parts_for_me = [tensor[world.rank] for tensor in tensors]
 
     whole = mine(world, tensors)
@@ -122,7 +122,7 @@ def test_in_place(world, transport):
 @on_both_devices()
 def test_uneven_all_to_all(world, transport):
     def part(sender, receiver):
-        rows = transport.share_limit // 8 if (sender, receiver) == (1, 0) else (sender + 2 * receiver) % 3
+        rows = transport.show_limit // 8 if (sender, receiver) == (1, 0) else (sender + 2 * receiver) % 3
         return torch.arange(rows * 3, device=world.device).view(rows, 3) + 1000 * sender + 100 * receiver
 
     sent = [part(world.rank, peer) for peer in range(world.size)]
@@ -196,10 +196,10 @@ def test_sum_of_scaled_inputs(world, transport):
 
 @on_our_ranks(1, 1)
 def test_a_group_of_one(world, transport):
-    tensor = torch.arange(transport.share_limit, dtype=torch.float32)
+    tensor = torch.arange(transport.show_limit, dtype=torch.float32)
     dist.all_reduce(tensor, dist.ReduceOp.AVG)
     dist.barrier()
-    assert_same(tensor, torch.arange(transport.share_limit, dtype=torch.float32))
+    assert_same(tensor, torch.arange(transport.show_limit, dtype=torch.float32))
 
 
 @on_our_ranks(most=2)

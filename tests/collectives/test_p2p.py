@@ -40,7 +40,7 @@ def test_a_cuda_graph_replays_collectives(world, transport):
 
     def step():
         transport.all_reduce(output, input)
-        return output + torch.stack(transport.share(input)).sum(0) + torch.stack(transport.share(-input)).sum(0)
+        return output + torch.stack(transport.show(input)).sum(0) + torch.stack(transport.show(-input)).sum(0)
 
     step()
     graph = torch.cuda.CUDAGraph()
@@ -72,13 +72,13 @@ def test_replays_and_other_collectives_take_turns(world, transport):
     tensors = [torch.empty(1 << 20, device=world.device) for _ in range(4)]
     dist.all_reduce(tensors[0].zero_())
 
-    def reduce_and_share():
+    def reduce_and_show():
         dist.all_reduce(tensors[0], async_op=True).wait()
-        terms = transport.share(tensors[1])
+        terms = transport.show(tensors[1])
         hold_up()
         torch.add(*terms, out=tensors[1])
 
-    first = captured(reduce_and_share)
+    first = captured(reduce_and_show)
     second = captured(lambda: dist.all_reduce(tensors[2]))
     steps = [first.replay, second.replay, lambda: dist.all_reduce(tensors[3], async_op=True)]
     streams = [torch.cuda.Stream() for _ in steps]

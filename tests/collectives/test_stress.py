@@ -10,7 +10,7 @@ from collectives.helpers import on_our_ranks
 
 ROUNDS = int(os.environ.get("MESHFUSE_STRESS_ROUNDS", 5000))
 ROUNDS_ON_GPU = 150
-KINDS = ["all_reduce", "async", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "share", "send"]
+KINDS = ["all_reduce", "async", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "show", "send"]
 
 
 def run(kind, world, transport, inputs, root):
@@ -40,8 +40,8 @@ def run(kind, world, transport, inputs, root):
         case "all_to_all":
             dist.all_to_all_single(own, own)
             return own, inputs[:, world.rank]
-        case "share":
-            return torch.stack(transport.share(own[0])), inputs[:, 0]
+        case "show":
+            return torch.stack(transport.show(own[0])), inputs[:, 0]
         case "send":
             work = dist.isend(inputs[world.rank], (world.rank + 1) % world.size)
             dist.recv(own, (world.rank - 1) % world.size)

@@ -99,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--programs", type=int, default=20_000)
-    parser.add_argument("--target", default="cpu", choices=("cpu", "streaming", "avx2", "portable", "shim", "cuda"))
+    parser.add_argument("--target", default="cpu", choices=("cpu", "non-temporal", "avx2", "portable", "shim", "cuda"))
     parser.add_argument("--compiler", nargs="+", default=["jit"], choices=COMPILERS)
     parser.add_argument("--stateful", action="store_true", help="programs that read and write Python state, on the CPU")
     parser.add_argument("--workers", type=int, default=1, help="processes at a time")

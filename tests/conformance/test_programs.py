@@ -36,7 +36,7 @@ def _check_each(programs, check):
     assert compared > len(programs) // 2
 
 
-@pytest.mark.parametrize("target", ["cpu", "streaming", "portable", "shim", GPU])
+@pytest.mark.parametrize("target", ["cpu", "non-temporal", "portable", "shim", GPU])
 def test_random_programs_match_eager(target):
     count = {"cpu": 30, "cuda": 40}.get(target, 8)
     _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))

@@ -228,7 +228,11 @@ def test_dump_has_every_stage_and_the_report(compiler, programs, tmp_path, monke
     for folder, program in zip(folders, programs):
         aten, *stages, page, report = (path.read_text() for path in sorted(folder.iterdir()))
         assert "x.sin() * 2" in aten
-        assert [text.strip() for text in stages] == [text.strip() for text in program.stages.values()]
+        names = [path.stem.partition("-")[2] for path in sorted(folder.glob("[0-9]*"))]
+        assert [names[1], *names[-2:]] == ["graph", "kernels", "host"]
+        assert {"simplify", "plan_memory", "fuse", "sink_waits"} < set(names)
+        assert all(text.strip() for text in stages)
+        assert [text.strip() for text in stages[-2:]] == [program.kernel_source().strip(), program.source.strip()]
         assert report.strip() == str(program.report()).strip()
         assert all(kernel.name in page for kernel in program.report().kernels)
 

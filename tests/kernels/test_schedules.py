@@ -79,7 +79,7 @@ def test_large_misaligned_results_are_peeled_and_stored_past_the_cache(target, l
 def test_peeling_visits_each_element_once_at_every_alignment(shape):
     x = whole_numbers(*shape, dtype=torch.bfloat16)
     for function in (lambda x: x + x[0], lambda x: (x + 1, x.float().sum(-1), x.argmax(-1))):
-        (kernel,) = check("streaming", function, x, exact=True).kernels
+        (kernel,) = check("non-temporal", function, x, exact=True).kernels
         assert "ends peeled" in kernel.schedule
 
 
@@ -272,8 +272,8 @@ def test_a_narrowed_tail_leaves_its_neighbours_alone(target, length, source):
 
 
 @pytest.mark.parametrize("rows", [2, 3])
-def test_a_reduction_that_becomes_a_map_streams_only_to_aligned_results(rows):
+def test_a_reduction_that_becomes_a_map_stores_only_aligned_results_past_the_cache(rows):
     def function(x, result):
         result.copy_(x.sum(0))
 
-    check("streaming", function, whole_numbers(rows, 640), torch.zeros(641)[1:], exact=True)
+    check("non-temporal", function, whole_numbers(rows, 640), torch.zeros(641)[1:], exact=True)

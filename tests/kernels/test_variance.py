@@ -62,7 +62,7 @@ def test_a_standard_deviation_may_be_in_range_where_the_variance_is_not():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_streamed_row_has_no_reduction_but_its_moments(dynamic, monkeypatch):
+def test_a_row_that_is_read_again_has_no_reduction_but_its_moments(dynamic, monkeypatch):
     merged = []
 
     def keeping(kernel):

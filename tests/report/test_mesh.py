@@ -41,7 +41,7 @@ def test_a_streamed_collective(tmp_path):
     assert (collective.kind, collective.team, collective.nbytes) == ("all_reduce", (2, 3), 16 * KIB)
     assert "Collectives carry 64.0 KiB" in str(report)
     assert "carries: 16.0 KiB a chunk among ranks 2, 3\n     stream: runs for each of 4 chunks" in str(report)
-    assert [[cut.step for cut in step.cuts] for step in report.steps] == [[], [1], [2], [3], [4]]
+    assert [[boundary.step for boundary in step.boundaries] for step in report.steps] == [[], [1], [2], [3], [4]]
     assert [(kernel.nbytes, kernel.eager_nbytes) for kernel in report.kernels] == [(256 * KIB,) * 2, (128 * KIB,) * 2]
 
     report.save_html(tmp_path / "report.html")

@@ -48,7 +48,7 @@ def test_the_page_has_every_step_and_source_and_fetches_nothing(report, tmp_path
     buttons = {button["id"] for button in page.all("input")}
     assert len(buttons) == len(report.steps) + len(report.backward.steps) + 2  # with the two host programs
     assert {label["for"] for label in page.all("label")} == buttons
-    assert len(page.all("path")) == sum(len(step.cuts) for step in (*report.steps, *report.backward.steps))
+    assert len(page.all("path")) == sum(len(step.boundaries) for step in (*report.steps, *report.backward.steps))
     for each in (report, report.backward):
         assert each.host_program in page.text and all(kernel.source in page.text for kernel in each.kernels)
     assert "    return (y @ weight).sin() + y" in page.text

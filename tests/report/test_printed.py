@@ -133,9 +133,9 @@ def test_an_op_that_two_kernels_compute_counts_once_for_eager():
 )
 def test_a_cut_has_its_reason(function, reason):
     report = meshfuse.explain(function, torch.randn(64, 2048))
-    [cut] = report.kernels[-1].cuts
-    assert cut.step == 1 and reason in cut.reason
-    assert f"cut from step 1: {cut.reason}" in str(report)
+    [boundary] = report.kernels[-1].boundaries
+    assert boundary.step == 1 and reason in boundary.reason
+    assert f"cut from step 1: {boundary.reason}" in str(report)
 
 
 def test_a_repeated_layer_is_spelt_out_once():

@@ -22,7 +22,7 @@ def outline(block):
             case ir.Call(target=ir.Op(path)):
                 words.append(path[1])
             case ir.Communicate(collective, work=work):
-                words.append("share" if collective.is_fused else f"start {collective}" if work else str(collective))
+                words.append("show" if collective.is_fused else f"start {collective}" if work else str(collective))
             case ir.Wait():
                 words.append("wait")
             case ir.Loop():

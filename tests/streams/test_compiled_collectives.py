@@ -167,7 +167,7 @@ def test_a_program_with_collectives_is_not_kept_for_another_job(world, programs)
     for _ in range(2):
         torch.compiler.reset()
         assert compiled(function)(torch.ones(2)).tolist() == [3, 3]
-    assert [bool(program.history) for program in programs] == [True, True]  # a loaded program has none
+    assert [program.graph is not None for program in programs] == [True, True]  # a loaded program has none
 
 
 @on_ranks(2, 2, backends=["meshfuse"])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse
-from meshfuse.runtime.workers import LANES
+from meshfuse.runtime.workers import WORKERS
 
 pytestmark = pytest.mark.gpu
 
@@ -39,8 +39,8 @@ def test_a_trace_shows_chunks_on_separate_streams(tmp_path):
     in_launch_order = sorted(kernels, key=lambda event: event["args"]["correlation"])
     chunks = [event["args"]["stream"] for event in in_launch_order if "fused_gelu" in event["name"]]
     callers = in_launch_order[-1]["args"]["stream"]
-    assert len({callers, *chunks}) == 1 + LANES
-    assert chunks == chunks[:LANES] * (8 // LANES)  # they take turns, and the second call has the same ones
+    assert len({callers, *chunks}) == 1 + WORKERS
+    assert chunks == chunks[:WORKERS] * (8 // WORKERS)  # they take turns, and the second call has the same ones
 
 
 def test_workers_fork_from_and_join_the_callers_stream():

@@ -25,7 +25,7 @@ def test_the_benchmarks_decode_step_fuses_every_all_reduce(world, programs):
     logits = workload.steps["jit, SHM"]()
     assert isinstance(logits, DTensor)
     torch.testing.assert_close(logits.full_tensor(), workload.reference())
-    assert [word for word in outline(programs[0]) if "all_" in word or word == "share"] == ["share"] * 8
+    assert [word for word in outline(programs[0]) if "all_" in word or word == "show"] == ["show"] * 8
 
 
 @on_ranks(2, 2)

@@ -30,7 +30,7 @@ def test_all_reduce_residual_and_norm_are_one_kernel_with_the_bits_of_two_steps(
         cases = [inputs(world, 5, 200, dtype=dtype, seed=seed) for seed in range(1, 6)]
         operands = [mine(world, tensors) for tensors in cases]
         results = [fused(x, residual, weight) for x in operands]  # back to back, so that slots are used again
-        assert outline(programs[-1]) == ["share", "kernel"]
+        assert outline(programs[-1]) == ["show", "kernel"]
         for tensors, actual in zip(cases, results):
             summed = reduced(tensors).to(world.device)
             torch.testing.assert_close(actual, after_the_sum(summed, residual, weight), rtol=0, atol=0)
@@ -42,7 +42,7 @@ def test_any_kernel_can_follow(world, programs, follower):
     tensors = inputs(world, 8, 33)
     actual = meshfuse.jit(lambda x: follower(total(x)))(mine(world, tensors))
     torch.testing.assert_close(actual.cpu(), follower(reduced(tensors)))
-    assert outline(programs[0]) == ["share", "kernel"]
+    assert outline(programs[0]) == ["show", "kernel"]
     assert programs[0].report().kernels[0].name.startswith("fused_all_reduce_")
 
 
@@ -63,7 +63,7 @@ def test_a_message_that_outgrows_the_window_keeps_its_bits(world, programs):
         tensors = [x.index_fill(0, torch.tensor([0]), -0.0) for x in inputs(world, count)]
         actual = compiled(mine(world, tensors))
         assert_same(actual.view(torch.int32), (reduced(tensors) * 2).view(torch.int32))
-    assert [outline(program) for program in programs] == [["share", "kernel"]] * 2
+    assert [outline(program) for program in programs] == [["show", "kernel"]] * 2
 
 
 @on_our_ranks(most=2)

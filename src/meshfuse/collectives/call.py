@@ -14,7 +14,7 @@ NO_COUNT = -1
 
 _KINDS = (
     *("nothing yet", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", "scatter"),
-    *("all_to_all", "barrier", "share", "send", "recv"),
+    *("all_to_all", "barrier", "show", "send", "recv"),
 )
 OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 _OPS = (None, *OPS)

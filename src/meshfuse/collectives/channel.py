@@ -44,8 +44,8 @@ def find_group(name: str) -> dist.ProcessGroup:
         ) from None
 
 
-def can_share(collective: Collective, device: torch.device, nbytes: int) -> bool:
-    """Whether `GroupChannel.share` is likely to find its peers' memory. Asking communicates nothing."""
+def can_show(collective: Collective, device: torch.device, nbytes: int) -> bool:
+    """Whether `GroupChannel.show` is likely to find its peers' memory. Asking communicates nothing."""
     if collective.team.group is None or collective.team.size == 1 or not dist.is_initialized():
         return False
     return 0 < nbytes <= one_step_limit(find_group(collective.team.group), device)
@@ -84,21 +84,21 @@ class GroupChannel:
 
         return transport.window.submit(job, [result, operand])
 
-    def share(self, operand: Tensor) -> Sequence[Tensor]:
+    def show(self, operand: Tensor) -> Sequence[Tensor]:
         """One term for each rank, whose sum is the all-reduce. They last until the group's next collective.
 
         To its peers this rank does an ordinary all-reduce, so ranks need not agree on which ones to fuse.
         """
         transport = self._connect(operand)
         if transport and operand.nbytes <= transport.one_step_limit:
-            return transport.share(operand)
+            return transport.show(operand)
         total = torch.empty_like(operand)
         self.run(total, operand)
         nothing = torch.full_like(operand, -0.0)  # the one number whose addition changes no bit
         return [total] + [nothing] * (self._collective.team.size - 1)
 
-    def share_copies(self, operand: Tensor) -> Sequence[Tensor]:
-        return [term.clone() for term in self.share(operand)]
+    def show_copies(self, operand: Tensor) -> Sequence[Tensor]:
+        return [term.clone() for term in self.show(operand)]
 
     def _connect(self, tensor: Tensor) -> Transport | None:
         """Not before the first run, since connecting GPUs is itself a collective. A name may pass to a new group."""

@@ -30,7 +30,7 @@ class Transport:
     def __init__(self, team: Team, window: Window) -> None:
         self.rank = team.rank
         self.size = team.size
-        self.share_limit = window.share_limit
+        self.show_limit = window.show_limit
         self.one_step_limit = window.publish_limit if team.size <= 2 else window.one_shot_limit
         self.window = window
         self._team = team
@@ -200,7 +200,7 @@ class Transport:
             window.publish((encode("barrier"), NO_COUNT), *NOTHING)
             window.timeout = None
 
-    def share(self, tensor: Tensor) -> tuple[Tensor, ...]:
+    def show(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Every rank's `tensor` in rank order, as views of the window, aligned to 64 bytes.
 
         They are for reading only, and are valid until this rank's next collective on the group. Up to
@@ -208,9 +208,9 @@ class Transport:
         """
         nbytes = tensor.nbytes
         is_half_a_sum = nbytes <= self.one_step_limit and tensor.dtype not in FLOAT8S
-        call = self._begin("all_reduce", tensor, "sum") if is_half_a_sum else self._begin("share", tensor)
-        if nbytes > self.share_limit:
-            raise ValueError(f"share takes at most {self.share_limit} bytes, but the tensor has {nbytes}")
+        call = self._begin("all_reduce", tensor, "sum") if is_half_a_sum else self._begin("show", tensor)
+        if nbytes > self.show_limit:
+            raise ValueError(f"show takes at most {self.show_limit} bytes, but the tensor has {nbytes}")
         with self.window as window:
             window.publish(call, tensor.data_ptr(), nbytes)
             slots = window.published()

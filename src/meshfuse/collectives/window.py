@@ -28,7 +28,7 @@ class Window(Protocol):
 
     name: str
     device: torch.device
-    share_limit: int  # the most bytes that `publish` can take
+    show_limit: int  # the most bytes that `publish` can take
     publish_limit: int  # bytes in one step of a longer message
     deal_limit: int  # bytes for each rank in one step
     one_shot_limit: int  # bytes up to which each of three or more ranks should sum everything itself

@@ -26,7 +26,10 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Memory:
-    """Each buffer is one version of a tensor. Versions that are written in place share their storage."""
+    """What merging must know of where buffers lie.
+
+    Each buffer is one version of a tensor. Versions that are written in place have the same storage.
+    """
 
     storage_of: Callable[[Buffer], object]
     is_partial: Callable[[Buffer], bool]  # its store leaves some elements as they were
@@ -34,6 +37,7 @@ class Memory:
 
 
 def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
+    """One kernel that does the work of both, or why there is none."""
     if (
         len(earlier.scalars) + len(later.scalars) > MAX_SCALARS
         or len(earlier.buffers) + len(later.buffers) > MAX_BUFFERS

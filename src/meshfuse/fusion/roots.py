@@ -102,9 +102,9 @@ class _Uses:
 def _combine(node: Node, operands: list[_Inlined], number: int) -> _Inlined:
     reads: dict[Node, float] = {}
     for operand, summary in zip(node.inputs, operands):
-        share = min(hint(node.numel) / max(hint(operand.numel), 1), 1)
+        fraction = min(hint(node.numel) / max(hint(operand.numel), 1), 1)
         for root, size in summary.reads.items():
-            reads[root] = max(reads.get(root, 0), size * share)
+            reads[root] = max(reads.get(root, 0), size * fraction)
     costs: dict[int, int] = {}
     if isinstance(node.op, Pointwise):
         for summary in operands:

@@ -32,7 +32,7 @@ class Step:
     needs: set[Step] = field(default_factory=set)
     needed_by: set[Step] = field(default_factory=set)
     merged_into: Step | None = None
-    cuts: dict[Step, str] = field(default_factory=dict)  # why it is apart from each step that it reads from
+    boundaries: dict[Step, str] = field(default_factory=dict)  # why it is apart from each step that it reads from
 
     @property
     def current(self) -> Step:
@@ -86,9 +86,9 @@ class _Sweep:
         self._drop_unread_stores(steps)
         return Fusion(self.graph, [step for step in steps if step.nodes], self.placed, self.owners, self.origins)
 
-    def _place(self, node: Node, home: Placed) -> None:
-        self.placed[node], self.nodes[home.buffer] = home, node
-        self.owners[home.buffer] = self._owner(node.inputs[0]) if isinstance(node.op, ir.Write) else node
+    def _place(self, node: Node, place: Placed) -> None:
+        self.placed[node], self.nodes[place.buffer] = place, node
+        self.owners[place.buffer] = self._owner(node.inputs[0]) if isinstance(node.op, ir.Write) else node
 
     def _owner(self, node: Node) -> Node:
         return self.owners[self.placed[node].buffer] if node in self.placed else node
@@ -150,8 +150,8 @@ class _Sweep:
             self._place(node, Placed(Buffer(self._new_name(), node.dtype), strides))
             self._append(node, None, [])
             return
-        kernel, home = lower_root(node, self._new_name(), self.placed)
-        self._place(node, home)
+        kernel, place = lower_root(node, self._new_name(), self.placed)
+        self._place(node, place)
         if isinstance(node.op, ir.Write) and not overwrites_safely(kernel, self.memory):
             kernel = self._through_temporaries(node)
         self.origins[node] = self._inlined_origins(node)
@@ -166,10 +166,10 @@ class _Sweep:
         copies = [Node(ir.Store(dense_strides(x.shape)), (x,), x.type, write.origin) for x in write.inputs[1:]]
         for copy in copies:
             self._add_root(copy)
-        kernel, home = lower_root(
+        kernel, place = lower_root(
             Node(write.op, (write.inputs[0], *copies), write.type, write.origin), name, self.placed
         )
-        self._place(write, home)
+        self._place(write, place)
         return kernel
 
     def _inlined_origins(self, root: Node) -> list[Origin]:
@@ -210,11 +210,11 @@ class _Sweep:
             merged = merge(earlier.kernel, later.kernel, self.memory)
         if isinstance(merged, Refusal):
             if earlier in later.needs:
-                later.cuts.setdefault(earlier, merged.reason)
+                later.boundaries.setdefault(earlier, merged.reason)
             return
         kept, gone = (earlier, later) if can_hoist else (later, earlier)
         kept.kernel, kept.nodes, gone.merged_into = merged, earlier.nodes + later.nodes, kept
-        kept.cuts = later.cuts | earlier.cuts
+        kept.boundaries = later.boundaries | earlier.boundaries
         for need in gone.needs:
             need.needed_by = need.needed_by - {gone} | {kept}
         for user in gone.needed_by:

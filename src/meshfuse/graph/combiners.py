@@ -133,9 +133,13 @@ class Moments(Combiner):
     def merge(self, left: State[V], right: State[V]) -> State[V]:
         (a_count, a_mean, a_squares), (b_count, b_mean, b_squares) = left, right
         count = a_count + b_count
-        share = b_count / count.map(P.maximum, 1)
+        fraction = b_count / count.map(P.maximum, 1)
         gap = b_mean - a_mean
-        return count, gap.map(P.fma, share, a_mean), gap.map(P.fma, gap * (a_count * share), a_squares + b_squares)
+        return (
+            count,
+            gap.map(P.fma, fraction, a_mean),
+            gap.map(P.fma, gap * (a_count * fraction), a_squares + b_squares),
+        )
 
 
 class MomentsOfValues(Moments):

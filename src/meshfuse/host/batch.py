@@ -10,6 +10,8 @@ from meshfuse.host.ir import Allocate, Call, HostProgram, Launch, NamedKernel, S
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Rewriter
 
+# A call's result may be a view of any tensor that is overwritten, so this one name stands for all of them.
+_ANY_OVERWRITTEN = "any overwritten tensor"
 _SMALL = 1 << 22  # elements that take about as long to process as a launch takes to start
 _SMALLEST_BATCH = 3
 _LENGTH = Symbol("length", minimum=1, hint=1 << 16)
@@ -47,8 +49,8 @@ def _renumbered(program: HostProgram, fates: Sequence[Launch]) -> HostProgram:
     def renumber(statement: Statement) -> Statement:
         if not isinstance(statement, Launch):
             return statement
-        cuts = {places[id(fates[other])]: reason for other, reason in statement.cuts}
-        return replace(statement, kernel=used[statement.kernel], cuts=tuple(cuts.items()))
+        boundaries = {places[id(fates[other])]: reason for other, reason in statement.boundaries}
+        return replace(statement, kernel=used[statement.kernel], boundaries=tuple(boundaries.items()))
 
     renumbered = in_every_block(
         lambda block: replace(block, statements=tuple(map(renumber, block.statements))), program
@@ -96,21 +98,23 @@ class _Batcher:
 
     def _levels(self, launches: Sequence[Launch], shapes: Sequence[_Shape | None]) -> Iterator[int]:
         """For each launch, how many batches have to run one after another before it can."""
-        after_write: dict[str | None, int] = defaultdict(int)
-        after_use: dict[str | None, int] = defaultdict(int)
+        after_write: dict[str, int] = defaultdict(int)
+        after_use: dict[str, int] = defaultdict(int)
         for launch, shape in zip(launches, shapes):
             kernel = self.kernels[launch.kernel].kernel
             stored = {store.buffer for store in kernel.stores}
             writes = [argument.name for argument, buffer in zip(launch.arguments, kernel.buffers) if buffer in stored]
-            level = max([*(after_write[name] for name in launch.reads), *(after_use[name] for name in writes)])
-            # A call's result may be a view of any tensor that is overwritten. None stands for all of those.
-            reads_a_view = not self.call_results.isdisjoint(launch.reads)
-            level = max(level, after_write[None] * reads_a_view, after_use[None] * launch.overwrites)
+            reads = list(launch.reads)
+            if not self.call_results.isdisjoint(reads):
+                reads.append(_ANY_OVERWRITTEN)
+            if launch.overwrites:
+                writes.append(_ANY_OVERWRITTEN)
+            level = max([*(after_write[name] for name in reads), *(after_use[name] for name in writes)])
             yield level
-            ready = level + (shape is not None)
-            for name in [*launch.reads, *[None] * reads_a_view]:
+            ready = level if shape is None else level + 1
+            for name in reads:
                 after_use[name] = max(after_use[name], ready)
-            for name in [*writes, *[None] * launch.overwrites]:
+            for name in writes:
                 after_write[name] = max(after_write[name], ready)
 
     def _batch(self, shape: _Shape, members: Sequence[Launch]) -> Launch:
@@ -123,7 +127,7 @@ class _Batcher:
             (),
             tuple(argument for member in members for argument in member.arguments),
             tuple(dict.fromkeys(origin for member in members for origin in member.origins)),
-            tuple(cut for member in members for cut in member.cuts),
+            tuple(boundary for member in members for boundary in member.boundaries),
             any(member.overwrites for member in members),
         )
         self.fate.update({id(member): batch for member in members})

@@ -38,7 +38,7 @@ from meshfuse.host.sizes import SizeBinder
 from meshfuse.kernel.canonical import canonicalize
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
-from meshfuse.passes.destinations import find_homes, is_all_of_its_base
+from meshfuse.passes.destinations import find_destinations, is_all_of_its_base
 
 _OPS_IN_A_NAME = 4
 _UNREMARKABLE_OPS = ("to_copy", "clone", "convert_element_type", "getitem", "view", "unsafe_view")
@@ -64,7 +64,7 @@ def _kernel_name(origins: Sequence[Origin]) -> str:
 class _HostBuilder:
     def __init__(self, fusion: Fusion, bodies: Mapping[StreamLoop, Fusion], unfilled: Collection[Node] = ()) -> None:
         self.fusion, self.bodies = fusion, bodies
-        self.homes = find_homes(fusion.graph, unfilled)
+        self.destinations = find_destinations(fusion.graph, unfilled)
         self.prefix = ""  # of every name
         self.statements: list[Statement] = []
         self.sizes = SizeBinder(self.statements)
@@ -95,9 +95,9 @@ class _HostBuilder:
 
     def _step(self, step: Step) -> None:
         if step.kernel:
-            # A value that was made in its home needs no copy to get there.
+            # A value that was made in its destination needs no copy to get there.
             writes = (node for node in step.nodes if isinstance(node.op, graph.Write))
-            done = {self.fusion.placed[write].buffer for write in writes if write in self.homes}
+            done = {self.fusion.placed[write].buffer for write in writes if write in self.destinations}
             if stores := [store for store in step.kernel.stores if store.buffer not in done]:
                 self._launch(step, step.kernel.with_stores(stores) if done else step.kernel)
             return
@@ -120,8 +120,8 @@ class _HostBuilder:
         """The name of a node's memory, which is allocated when it is first named."""
         if node in self.fusion.placed:
             node = self.fusion.owners[self.fusion.placed[node].buffer]
-        while node in self.homes:
-            node = self.homes[node]
+        while node in self.destinations:
+            node = self.destinations[node]
         if node not in self.names:
             if isinstance(node.op, graph.HostScalar):
                 return self._name(node.inputs[0])
@@ -141,7 +141,7 @@ class _HostBuilder:
         if eager_strides is not None:
             is_free = [extent == 1 or node.numel == 0 for extent in node.shape]
             strides = tuple(eager if free else ours for free, eager, ours in zip(is_free, eager_strides, strides))
-        if node is node.base and strides == layout.strides and node not in self.homes:
+        if node is node.base and strides == layout.strides and node not in self.destinations:
             return Ref(self._name(node))
         self.sizes.require((*node.shape, *strides, layout.offset))
         return Ref(self._name(node.base), (node.shape, strides, layout.offset))
@@ -167,16 +167,16 @@ class _HostBuilder:
         key = canonical.kernel, device
         if key not in self.kernels:
             self.kernels[key] = len(self.kernels), NamedKernel(_kernel_name(generated), canonical.kernel, device)
-        cuts = {
+        boundaries = {
             self.launch_numbers[other.current]: why
-            for other, why in step.cuts.items()
+            for other, why in step.boundaries.items()
             if other.current in self.launch_numbers
         }
         self.launch_numbers[step] = len(self.launch_numbers)
         number, sizes = self.kernels[key][0], tuple(canonical.sizes)
         overwrites = any(isinstance(node.op, graph.Write) for node in step.nodes)
         self.statements.append(
-            Launch(number, sizes, tuple(arguments), generated or origins, tuple(cuts.items()), overwrites)
+            Launch(number, sizes, tuple(arguments), generated or origins, tuple(boundaries.items()), overwrites)
         )
 
     def _communicate(self, node: Node, collective: Collective) -> None:
@@ -223,8 +223,8 @@ class _HostBuilder:
             else call.target
         )
         results = [(result, result.op) for result in self.users[node] if isinstance(result.op, graph.Result)]
-        if results and (home := self.homes.get(product := results[0][0])):
-            out = self._ref(home if home.shape == product.shape else product)
+        if results and (destination := self.destinations.get(product := results[0][0])):
+            out = self._ref(destination if destination.shape == product.shape else product)
             kwargs, operands = {**kwargs, "out": out}, (*operands, out)
         name = self._fresh_name(node)
         self.statements.append(

@@ -114,13 +114,13 @@ class _Emitter:
         channel = self.constant(channel_for(statement.collective), statement.collective.kind)
         operands = [self.value(operand) for operand in statement.operands]
         if statement.collective.is_fused:
-            method = "share_copies" if statement.copies else "share"
+            method = "show_copies" if statement.copies else "show"
             return f"{', '.join(statement.results)} = {channel}.{method}({operands[0]})"
         tensors = ", ".join([*statement.results, *operands])
         return f"{statement.work} = {channel}.start({tensors})" if statement.work else f"{channel}.run({tensors})"
 
     def loop(self, loop: Loop) -> Iterator[str]:
-        """The body is a generator: see `lanes`."""
+        """The body is a generator: see `runtime/workers.py`."""
         body = [f"{name} = {self.value(view)}" for name, view in zip(loop.body.arguments, loop.arguments)]
         *statements, _ = loop.body.statements  # it returns nothing
         for statement in statements:

@@ -90,7 +90,9 @@ class Launch(Statement):
     sizes: tuple[Size, ...]
     arguments: tuple[Pointer | Number, ...]
     origins: tuple[Origin, ...]
-    cuts: tuple[tuple[int, str], ...]  # earlier launches that it reads from, counted from 0, and why they are apart
+    boundaries: tuple[
+        tuple[int, str], ...
+    ]  # earlier launches that it reads from, counted from 0, and why they are apart
     overwrites: bool = False  # it writes to a tensor that had a value before
 
     @property

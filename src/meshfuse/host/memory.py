@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
-from meshfuse.host.ir import Free, HostProgram, Statement
+from meshfuse.host.ir import Free, HostProgram, Statement, in_every_block
 
 
 def insert_frees(program: HostProgram) -> HostProgram:
+    return in_every_block(_with_frees, program)
+
+
+def _with_frees(program: HostProgram) -> HostProgram:
     """Arguments are freed too: in a backward pass they are the saved activations, and nobody else holds them."""
     needed_later = set(program.constants)
     backwards: list[Statement] = []

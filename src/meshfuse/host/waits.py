@@ -10,7 +10,10 @@ _MOST_IN_FLIGHT = 4
 
 
 def sink_waits(program: HostProgram) -> HostProgram:
-    """A collective with nothing to overlap becomes a blocking call. In a loop there is always the next chunk."""
+    """Moves each wait as late as it can go.
+
+    A collective with nothing to overlap becomes a blocking call. In a loop there is always the next chunk.
+    """
     sunk = in_every_block(lambda block: replace(block, statements=tuple(_with_late_waits(block.statements))), program)
     return replace(sunk, statements=_blocking_where_idle(sunk.statements))
 

@@ -149,7 +149,7 @@ def unroll_tiny_axes(kernel: Kernel) -> Kernel:
         return isinstance(extent, int) and 0 < extent <= MOST_TURNS and len(kernel.scalars) * extent <= _MAX_UNROLLED
 
     def is_innermost_in_memory(axis: Axis) -> bool:
-        return any(stride_along(access, axis) == 1 for access in kernel.streams)
+        return any(stride_along(access, axis) == 1 for access in kernel.dominant_accesses)
 
     if kernel.reduced:
         axes = kernel.reduced if is_tiny(extent_of(kernel.reduced)) and not kernel.column_reductions else ()

@@ -124,7 +124,7 @@ class Kernel:
         return [*self.loads, *self.stores]
 
     @cached_property
-    def streams(self) -> list[Access]:
+    def dominant_accesses(self) -> list[Access]:
         """The accesses that make up most of the traffic."""
         largest = max(hint(extent_of(axes_of(access.offset))) for access in self.accesses)
         return [access for access in self.accesses if 2 * hint(extent_of(axes_of(access.offset))) > largest]
@@ -132,7 +132,7 @@ class Kernel:
     @cached_property
     def leading_access(self) -> Access | None:
         """The access whose alignment a row is peeled for. A misaligned store costs far more than a misaligned load."""
-        contiguous = [access for access in self.streams if stride_along(access, self.axes[-1]) == 1]
+        contiguous = [access for access in self.dominant_accesses if stride_along(access, self.axes[-1]) == 1]
         return max(contiguous, key=lambda access: isinstance(access, Store), default=None)
 
     @cached_property

@@ -36,7 +36,7 @@ Index = tuple[Size, ...]
 
 @dataclass(frozen=True)
 class Placed:
-    """A node's home in memory."""
+    """Where a node lies in memory."""
 
     buffer: Buffer
     strides: Shape
@@ -89,9 +89,9 @@ class _Lowering:
         key = (node, index, mask)
         if key not in self.values:
             if node in self.placed:
-                home = self.placed[node]
+                place = self.placed[node]
                 is_safe = mask is TRUE or all(is_within(at, extent) for at, extent in zip(index, node.shape))
-                self.values[key] = load(home.buffer, address(index, home.strides), TRUE if is_safe else mask)
+                self.values[key] = load(place.buffer, address(index, place.strides), TRUE if is_safe else mask)
             else:
                 self.values[key] = self.computed(node, index, mask)
         return self.values[key]

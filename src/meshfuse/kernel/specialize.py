@@ -71,7 +71,7 @@ def useful_factors(kernel: Kernel, factors: tuple[int, ...], lanes: int) -> tupl
 
 @functools.lru_cache(maxsize=1024)
 def specialize(kernel: Kernel, factors: tuple[int, ...]) -> Kernel:
-    """Each symbol now stands for its old value divided by its factor."""
+    """The kernel for sizes that are multiples of `factors`. Each symbol then stands for its size over its factor."""
     if set(factors) <= {1}:
         return kernel
     return tidy(kernel.rewritten(with_sizes(kernel, _multiples(kernel.symbols, factors))))

@@ -293,7 +293,8 @@ class Code:
         first, last, stride = (
             bound if isinstance(bound, Value) else self.constant(bound) for bound in (start, stop, step)
         )
-        if first.constant is not None and (last - first).constant == stride.constant is not None:
+        has_fixed_steps = first.constant is not None and stride.constant is not None
+        if has_fixed_steps and (last - first).constant == stride.constant:  # a single step needs no loop
             yield first
             return
         counter = self._fresh(self.index_dtype, 1, len(self._blocks))

@@ -18,7 +18,7 @@ def crosswise_axes(kernel: Kernel, value_of: Callable[[Size], int] = hint) -> tu
     """The axes along which a large access is contiguous, if the innermost axis is not among them."""
     if len(kernel.axes) < 2 or value_of(kernel.axes[-1].extent) < _SHORTEST_SIDE:
         return ()
-    for access in kernel.streams:
+    for access in kernel.dominant_accesses:
         if access.mask is TRUE and stride_along(access, kernel.axes[-1]) not in (0, 1, -1, None):
             run: list[Axis] = []
             for axis in reversed(digits_of(access.offset)):
@@ -78,7 +78,7 @@ def emit_tile(
         code.emit(Transpose(array))
     with code.loop(0, lanes, unrolled=unrolled) as number:
         point = enter_along(enter_across(outer, number), None)
-        prefetch([access for access in kernel.streams if access not in crosswise], point)
+        prefetch([access for access in kernel.dominant_accesses if access not in crosswise], point)
         point.values.update({load: code.get(array, number) for load, array in loads.items()})
         for store, array in results.items():
             code.set(array, point.value(store.value), number)

@@ -14,7 +14,7 @@ _SUBMODULES = {
 def install() -> None:
     """From now on `import nvfuser` and `import nvfuser_direct` give this package, even if nvFuser is installed."""
     package = importlib.import_module(_PACKAGE)
-    submodules = {name: importlib.import_module(home) for name, home in _SUBMODULES.items()}
+    submodules = {name: importlib.import_module(path) for name, path in _SUBMODULES.items()}
     vars(package).update(submodules)
     for alias in ("nvfuser", "nvfuser_direct"):
         sys.modules[alias] = package

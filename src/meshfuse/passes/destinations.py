@@ -7,8 +7,8 @@ from meshfuse.graph.ir import Graph, Node, Result, Store, Write, positions
 from meshfuse.graph.products import is_matmul
 
 
-def find_homes(graph: Graph, unfilled: Collection[Node]) -> dict[Node, Node]:
-    """Each such value with its home. `unfilled` are inputs that the graph only writes: a loop's results."""
+def find_destinations(graph: Graph, unfilled: Collection[Node]) -> dict[Node, Node]:
+    """Each such value with its destination. `unfilled` are inputs that the graph only writes: a loop's results."""
     users, returned = graph.users(), set(graph.results)
 
     def is_sole_use(view: Node) -> bool:
@@ -18,26 +18,26 @@ def find_homes(graph: Graph, unfilled: Collection[Node]) -> dict[Node, Node]:
             chain.append(chain[-1].inputs[0])
         return all(len(users[node]) == 1 and node not in returned for node in chain)
 
-    homes: dict[Node, Node] = {}
+    destinations: dict[Node, Node] = {}
     for node in graph.nodes:
         if isinstance(node.op, Result) and (collective := collective_of(node.inputs[0])):
             # An all-reduce overwrites its operand.
             if collective.kind == "all_reduce" and collective.team.group and not collective.is_fused:
                 (operand,) = node.inputs[0].inputs
                 if _is_ours(operand.base) and is_all_of_its_base(operand) and is_sole_use(operand):
-                    homes[node] = operand.base
+                    destinations[node] = operand.base
         elif isinstance(node.op, Write) and node.inputs[0] in unfilled and node.op.index == positions(node.shape):
             # A call's result needs no copy to become a chunk of a loop's result.
             target, value = node.inputs
             first = value.base
-            while first in homes:
-                first = homes[first]
+            while first in destinations:
+                first = destinations[first]
             is_movable = isinstance(value.base.op, Result) and _is_ours(first) and is_all_of_its_base(value)
             # A matmul can also fill a chunk of columns, but other readers of its result would expect it dense.
             takes_any_strides = value is first and _is_made_by_matmul(value) and is_sole_use(value)
             if is_movable and (is_dense(target) or takes_any_strides):
-                homes[first] = homes[node] = target
-    return homes
+                destinations[first] = destinations[node] = target
+    return destinations
 
 
 def is_all_of_its_base(view: Node) -> bool:

@@ -112,18 +112,18 @@ def _call_without_copies(graph: Graph) -> Graph:
     if not new_values:
         return graph
     lifetimes, targets = _Lifetimes(graph, pinned=set()), {update.target for update in graph.updates}
-    homes: dict[Node, Node] = {}  # where each new value lies, if not in a copy
+    locations: dict[Node, Node] = {}  # where each new value lies, if not in a copy
     given: dict[Node, Node] = {}  # each tensor that a call gets, with the copy that it replaces
     for copy, new_value in new_values.items():
         source = copy.inputs[0]
-        home = homes.get(source, source)
-        if home in targets:  # the call may read it under another name too, as it would in eager
+        location = locations.get(source, source)
+        if location in targets:  # the call may read it under another name too, as it would in eager
             is_free = lifetimes.ends_by(source, new_value) and lifetimes.last_read[new_value] < math.inf
         else:
             is_free = _is_ours(source) and lifetimes.ends_by(source, copy)
         assert isinstance(copy.op, Store)
         if is_free and source not in given and _is_laid_out_as(source, copy.op.strides):
-            given[source], homes[new_value] = copy, home
+            given[source], locations[new_value] = copy, location
     skipped = set(given.values())
     return rewrite(graph, lambda builder, node, inputs: inputs[0] if node in skipped else None)
 

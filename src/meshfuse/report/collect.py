@@ -9,7 +9,7 @@ from typing import Any
 from meshfuse.graph.ir import Origin
 from meshfuse.graph.symbolic import Size, hint
 from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Op, Ref, Statement, Take
-from meshfuse.report.steps import CollectiveStep, Cut, FallbackStep, KernelStep, LibraryStep, Step
+from meshfuse.report.steps import Boundary, CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
 from meshfuse.report.traffic import kernel_bytes
 from meshfuse.targets.launch import Launchers
 
@@ -63,7 +63,7 @@ class _Collector:
         kernel = launchers.kernel
         names = list(zip(itertools.cycle(kernel.buffers), launch.reads))
         loaded, stored = ({access.buffer for access in accesses} for accesses in (kernel.loads, kernel.stores))
-        refusals = {self.launch_steps[other]: reason for other, reason in launch.cuts}
+        refusals = {self.launch_steps[other]: reason for other, reason in launch.boundaries}
         members: Sequence[Sequence[Size]] = launchers.members or [launch.sizes]  # a batch has several
         self.launch_steps.append(len(self.steps) + 1)
         self._add(
@@ -126,11 +126,13 @@ class _Collector:
         self, kind: type[Step], reads: Iterable[str], writes: Iterable[str], refusals: Mapping[int, str], **fields: Any
     ) -> None:
         """`refusals` are fusion's own reasons for keeping this kernel apart from earlier ones."""
-        cuts = tuple(
-            Cut(earlier, refusals.get(earlier) or _why_never_tried(self.steps[earlier - 1], kind, fields["chunks"]))
+        boundaries = tuple(
+            Boundary(
+                earlier, refusals.get(earlier) or _why_never_tried(self.steps[earlier - 1], kind, fields["chunks"])
+            )
             for earlier in sorted(self._writers_of(reads))
         )
-        self.steps.append(kind(number=len(self.steps) + 1, cuts=cuts, **fields))
+        self.steps.append(kind(number=len(self.steps) + 1, boundaries=boundaries, **fields))
         for name in writes:
             self.writers[name].add(len(self.steps))
 

@@ -16,8 +16,8 @@ _RANK_SPACING, _WIDEST_MESH = 22, 176
 def arcs(step: Step) -> str:
     """The step's node, with an arc from each step that it reads. Longer arcs swing wider, so that they nest."""
     shapes = []
-    for cut in step.cuts:
-        distance = step.number - cut.step
+    for boundary in step.boundaries:
+        distance = step.number - boundary.step
         top, edge = _MIDDLE - distance * _ROW_HEIGHT, _NODE_X - _NODE_RADIUS
         swing = edge - min(30 * math.log2(distance), 80)
         straight = f"M{_NODE_X} {top + _NODE_RADIUS}V{_MIDDLE}"

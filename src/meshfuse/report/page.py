@@ -4,20 +4,15 @@ Each step is a row: arcs to the steps that it reads from, a card, and on a mesh 
 a radio button's label, and the style sheet shows the panel of the row that is checked.
 """
 
-from __future__ import annotations
-
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from meshfuse.report import drawing, wording
+from meshfuse.report.contents import Contents
 from meshfuse.report.steps import CollectiveStep, KernelStep, Step, total_traffic
-
-if TYPE_CHECKING:
-    from meshfuse.report.report import Report
 
 _CONTEXT_LINES = 1
 _ROWS_IN_SIGHT = 10
@@ -41,7 +36,8 @@ _PAGE = """\
 """
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Contents) -> str:
+    passes: dict[str, Contents]
     passes = {"Forward": report, "Backward": report.backward} if report.backward else {"Program": report}
     sections = (_Pass(title, each, is_first=each is report).html() for title, each in passes.items())
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -51,7 +47,7 @@ def as_html(report: Report) -> str:
 class _Pass:
     """The forward pass or the backward one."""
 
-    def __init__(self, title: str, report: Report, is_first: bool) -> None:
+    def __init__(self, title: str, report: Contents, is_first: bool) -> None:
         self.title, self.report = title, report
         self.mesh = drawing.Mesh.of(report.collectives)
         self.first_with_text = {kernel.text: kernel for kernel in reversed(report.kernels)}
@@ -99,8 +95,9 @@ class _Pass:
         yield f"<h3><small>step {step.number} · {wording.KINDS[type(step)]}</small>{escape(step.name)}</h3><dl>"
         for heading, fact in wording.facts(step).items():
             yield f"<dt>{heading}</dt><dd>{escape(fact)}</dd>"
-        for cut in step.cuts:
-            yield f"<dt>cut from {self._label(cut.step, f'step {cut.step}')}</dt><dd>{escape(cut.reason)}</dd>"
+        for boundary in step.boundaries:
+            earlier = self._label(boundary.step, f"step {boundary.step}")
+            yield f"<dt>cut from {earlier}</dt><dd>{escape(boundary.reason)}</dd>"
         yield "</dl><h4>Your code</h4>"
         yield from _excerpts(step)
         if not isinstance(step, KernelStep):

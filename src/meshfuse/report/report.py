@@ -1,49 +1,21 @@
 """The report that `explain` returns."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from meshfuse.graph.ir import Graph
 from meshfuse.host.ir import HostProgram
 from meshfuse.report.collect import collect_steps
+from meshfuse.report.contents import Contents
 from meshfuse.report.page import as_html
-from meshfuse.report.steps import CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
 from meshfuse.report.text import as_text
 from meshfuse.report.traffic import eager_bytes
 from meshfuse.targets.launch import Launchers
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
+class Report(Contents):
     """What one rank runs for a program, with each launch site listed once. Print it, or `save_html` it."""
-
-    steps: tuple[Step, ...]
-    host_program: str
-    backward: Report | None = None
-
-    @property
-    def kernels(self) -> list[KernelStep]:
-        """The generated kernels, each with its `source`."""
-        return [step for step in self.steps if isinstance(step, KernelStep)]
-
-    @property
-    def library_calls(self) -> list[str]:
-        """The ATen names of the matmul, convolution and attention calls."""
-        return [step.name for step in self.steps if isinstance(step, LibraryStep)]
-
-    @property
-    def fallbacks(self) -> list[str]:
-        """The names of the other ops that run through PyTorch."""
-        return [step.name for step in self.steps if isinstance(step, FallbackStep)]
-
-    @property
-    def collectives(self) -> list[CollectiveStep]:
-        """The communication, each with its `kind`, `team`, `root` and `nbytes`."""
-        return [step for step in self.steps if isinstance(step, CollectiveStep)]
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, with the graph drawn and the sources beside it."""

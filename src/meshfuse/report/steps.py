@@ -8,7 +8,7 @@ from meshfuse.kernel.ir import Kernel
 
 
 @dataclass(frozen=True)
-class Cut:
+class Boundary:
     """A value that passes through memory from an earlier step, and why the two steps are not one kernel."""
 
     step: int
@@ -20,7 +20,7 @@ class Step:
     number: int  # from 1, in the order of running
     name: str
     origins: tuple[Origin, ...]
-    cuts: tuple[Cut, ...]
+    boundaries: tuple[Boundary, ...]
     chunks: int | None  # how many times it runs, if it is in a stream's loop
 
     @property

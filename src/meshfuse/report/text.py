@@ -1,34 +1,29 @@
 """A report as it is printed."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING
 
 from meshfuse.report import wording
+from meshfuse.report.contents import Contents
 from meshfuse.report.steps import KernelStep, Step, total_traffic
-
-if TYPE_CHECKING:
-    from meshfuse.report.report import Report
 
 _INDENT = " " * 5
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Contents) -> str:
     sections = [overview(report), _host_program(report)]
     if report.backward:
         sections.append(f"Backward: {as_text(report.backward)}")
     return "\n\n".join(sections)
 
 
-def overview(report: Report) -> str:
+def overview(report: Contents) -> str:
     """The summary and the steps: all but the host program and the backward pass."""
     return "\n".join([_summary(report), "", *_steps(report)]).rstrip()
 
 
-def _summary(report: Report) -> str:
+def _summary(report: Contents) -> str:
     counts = {noun: sum(type(step) is kind for step in report.steps) for kind, noun in wording.KINDS.items()}
     lines = [", ".join(wording.count(number, noun) for noun, number in counts.items())]
     if report.kernels:
@@ -39,7 +34,7 @@ def _summary(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _steps(report: Report) -> Iterator[str]:
+def _steps(report: Contents) -> Iterator[str]:
     first_seen: dict[Hashable, int] = {}
     for step in report.steps:
         heading = f"{step.number:>3}  {wording.KINDS[type(step)]} {step.name}"
@@ -48,7 +43,7 @@ def _steps(report: Report) -> Iterator[str]:
         if first != step.number:  # a later layer, most likely
             heading, details = f"{heading}, as step {first}", ()
         yield heading
-        yield from (_INDENT + line for line in (*details, *_cuts(step)))
+        yield from (_INDENT + line for line in (*details, *_boundaries(step)))
 
 
 def _user_lines(step: Step) -> Iterator[str]:
@@ -57,14 +52,14 @@ def _user_lines(step: Step) -> Iterator[str]:
         yield "  ".join(filter(None, (wording.place(line), line.code, listed)))
 
 
-def _cuts(step: Step) -> Iterator[str]:
+def _boundaries(step: Step) -> Iterator[str]:
     """Only a kernel's: any other step is apart from its neighbours by its nature."""
     by_reason = defaultdict(list)
-    for cut in step.cuts if isinstance(step, KernelStep) else ():
-        by_reason[cut.reason].append(str(cut.step))
+    for boundary in step.boundaries if isinstance(step, KernelStep) else ():
+        by_reason[boundary.reason].append(str(boundary.step))
     for reason, numbers in by_reason.items():
         yield f"cut from step{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {reason}"
 
 
-def _host_program(report: Report) -> str:
+def _host_program(report: Contents) -> str:
     return "Host program\n" + textwrap.indent(report.host_program.rstrip(), _INDENT)

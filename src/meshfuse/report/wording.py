@@ -44,7 +44,7 @@ def transfer(step: CollectiveStep) -> str:
 
 
 def facts(step: Step) -> dict[str, str]:
-    """What there is to say of a step besides its lines and its cuts, by heading."""
+    """What there is to say of a step besides its lines and its boundaries, by heading."""
     said = {}
     if isinstance(step, KernelStep):
         said = {"moves": traffic(step.nbytes, step.eager_nbytes), "schedule": step.schedule}

@@ -41,10 +41,10 @@ class Forms:
         self._reasons: dict[Node, str] = {}  # by collective
 
     def define(self, node: Node, local: Node | None) -> None:
-        home = self._plan.homes[node]
-        self._made[node] = {home: local}
+        sharding = self._plan.made_in[node]
+        self._made[node] = {sharding: local}
         # Terms are reduced at once, which frees them and starts the collective early. All else waits for a use.
-        for use in self._uses.get(node, ()) if home.is_partial else ():
+        for use in self._uses.get(node, ()) if sharding.is_partial else ():
             self.get(node, use)
 
     def define_from_wide_terms(self, node: Node, local: Node | None) -> None:
@@ -52,19 +52,19 @@ class Forms:
         assert isinstance(node.op, InMemory)
         if not self._uses.get(node):
             return
-        home = self._plan.homes[node]
-        uses = [(use if use.mesh == home.mesh else home).reduced() for use in self._uses[node]]
-        complete = Sharding(home.mesh, tuple(common_share(uses, axis) for axis in home.mesh.axes))
+        sharding = self._plan.made_in[node]
+        uses = [(use if use.mesh == sharding.mesh else sharding).reduced() for use in self._uses[node]]
+        complete = Sharding(sharding.mesh, tuple(common_share(uses, axis) for axis in sharding.mesh.axes))
         terms = Tensor(self._builder, local) if local else None
         wide_type = replace(node.tensor_type, dtype=torch.float32)
-        total = move(self._builder, terms, wide_type, home, complete, self._rank)
+        total = move(self._builder, terms, wide_type, sharding, complete, self._rank)
         rounded = total and total.to(node.dtype).stored(strides_like(node.op.strides, total.shape))
         self._made[node] = {complete: rounded.node if rounded else None}
 
     def get(self, node: Node, wanted: Sharding) -> Node | None:
         made = self._made[node]
         if node.type is None:
-            return made[self._plan.homes[node]]
+            return made[self._plan.made_in[node]]
         if wanted not in made:
             if all(cost(node, form, wanted) for form in made):
                 self._make_fuller_form(node, wanted)

@@ -8,7 +8,7 @@ import functools
 import operator
 from dataclasses import replace
 
-from meshfuse.collectives.channel import can_share
+from meshfuse.collectives.channel import can_show
 from meshfuse.collectives.reductions import FLOATS
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.collectives import collective_of, communicate
@@ -51,4 +51,4 @@ def _is_small_sum(node: Node) -> bool:
         return False
     x = node.inputs[0]
     nbytes = hint(x.numel) * x.dtype.itemsize
-    return x.dtype in FLOATS and generates_for(x.device) and can_share(collective, x.device, nbytes)
+    return x.dtype in FLOATS and generates_for(x.device) and can_show(collective, x.device, nbytes)

@@ -37,7 +37,7 @@ class Constraints:
     """What the user has said about where values live."""
 
     everyone: Mesh  # of all the ranks that make the call
-    home: Mesh  # for a result that no placement reaches
+    default_mesh: Mesh  # for a result that no placement reaches
     arguments: Mapping[int, Sharding]  # by position; the others are replicated on everyone
     annotations: Mapping[int, Sharding]  # by number
 

@@ -73,7 +73,7 @@ class _LocalGraph:
         constraints: Constraints,
         rank: int,
     ) -> None:
-        self._graph, self._outputs, self._homes, self._rank = graph, outputs, plan.homes, rank
+        self._graph, self._outputs, self._made_in, self._rank = graph, outputs, plan.made_in, rank
         uses: dict[Node, list[Sharding]] = defaultdict(list)
         for step in steps:
             for number, operand in enumerate(step.operation.operands):
@@ -81,8 +81,8 @@ class _LocalGraph:
         for number, node in returned(graph.outputs).items():
             uses[node].append(outputs[number])
         for update in graph.updates:
-            uses[update.value].append(plan.homes[update.target])
-        shardings = {*plan.homes.values(), *(use for each in uses.values() for use in each)}
+            uses[update.value].append(plan.made_in[update.target])
+        shardings = {*plan.made_in.values(), *(use for each in uses.values() for use in each)}
         self._ranks_are_alike = all(each.mesh == constraints.everyone and each.is_even for each in shardings)
         self._builder = Builder()
         self._forms = Forms(self._builder, plan, uses, rank)
@@ -99,7 +99,7 @@ class _LocalGraph:
             for result, piece in zip(step.operation.results, pieces):
                 if piece and result in zeroed:
                     piece = zeros_for_gradient(self._builder, piece) or piece
-                if has_wide_terms(result, self._homes[result]):
+                if has_wide_terms(result, self._made_in[result]):
                     self._forms.define_from_wide_terms(result, piece)
                 elif step.operation.is_random and result.type:
                     self._forms.define(result, self._from_first_rank(result, piece))
@@ -140,8 +140,8 @@ class _LocalGraph:
     def updates(self) -> list[Update]:
         updates = []
         for update in self._graph.updates:
-            home = self._homes[update.target]
-            target, value = self._forms.get(update.target, home), self._forms.get(update.value, home)
+            sharding = self._made_in[update.target]
+            target, value = self._forms.get(update.target, sharding), self._forms.get(update.value, sharding)
             if target and value and 0 not in target.shape:
                 if not isinstance(value.op, Store):
                     value = Tensor(self._builder, value).stored(distinct=True).node
@@ -161,19 +161,19 @@ class _LocalGraph:
         if isinstance(operation.op, Stream):
             operation = replace(operation, op=replace(operation.op, ranks_are_alike=self._ranks_are_alike))
         pieces, splits = [x for x in operands if x], step.pieces(self._rank)
-        if wide := [result for result in operation.results if has_wide_terms(result, self._homes[result])]:
+        if wide := [result for result in operation.results if has_wide_terms(result, self._made_in[result])]:
             return rebuild_with_wide_terms(self._builder, operation, pieces, splits, wide)
         return rebuild_for_piece(self._builder, operation, pieces, splits)
 
     def _piece_of_input(self, node: Node, is_plain: bool) -> Node | None:
         assert isinstance(node.op, Input)
-        home = self._homes[node]
-        if self._rank not in home.mesh.ranks:
+        sharding = self._made_in[node]
+        if self._rank not in sharding.mesh.ranks:
             self._input(None)
             return None
         if is_plain:
             return self._input(node.type, node.op.strides, node.op.value)
-        type = replace(node.tensor_type, shape=home.local_shape(node.shape, self._rank))
+        type = replace(node.tensor_type, shape=sharding.local_shape(node.shape, self._rank))
         return self._input(type, strides_like(node.op.strides, type.shape))
 
     def _input(self, type: TensorType | None, strides: Shape = (), value: Size | None = None) -> Node:
@@ -182,8 +182,8 @@ class _LocalGraph:
 
     def _from_first_rank(self, node: Node, piece: Node | None) -> Node | None:
         """Each rank has drawn its own numbers, and the first rank's count."""
-        home = self._homes[node]
-        first = Sharding.replicated(Mesh((1,), home.mesh.ranks[:1]))
+        sharding = self._made_in[node]
+        first = Sharding.replicated(Mesh((1,), sharding.mesh.ranks[:1]))
         drawn = Tensor(self._builder, piece) if piece and self._rank in first.mesh.ranks else None
-        shared = move(self._builder, drawn, node.tensor_type, first, home, self._rank)
+        shared = move(self._builder, drawn, node.tensor_type, first, sharding, self._rank)
         return shared.node if shared else None

@@ -94,11 +94,11 @@ class Phase:
 class Plan:
     forward: Phase = field(default_factory=Phase)
     backward: Phase = field(default_factory=Phase)
-    homes: dict[Node, Sharding] = field(default_factory=dict)  # where each value is made
+    made_in: dict[Node, Sharding] = field(default_factory=dict)  # the sharding that each value has when it is made
     reasons: dict[Node, str] = field(default_factory=dict)  # why a value is gathered, where no rule gave a choice
 
     def record(self, step: Step) -> Step:
-        self.homes.update({result: step.result(number) for number, result in enumerate(step.operation.results)})
+        self.made_in.update({result: step.result(number) for number, result in enumerate(step.operation.results)})
         return step
 
 

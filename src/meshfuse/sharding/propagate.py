@@ -55,7 +55,7 @@ class _Propagation:
             case Input():
                 return Step.placed(operation, self._argument(node))
             case Annotation(number, is_gradient=True) if number in self.annotated:
-                return Step.placed(operation, self.plan.homes[self.annotated[number]].reduced())
+                return Step.placed(operation, self.plan.made_in[self.annotated[number]].reduced())
             case Annotation(number, is_gradient):
                 self.annotated.setdefault(number, node.inputs[0])
                 asked = self.constraints.annotations[number]
@@ -64,7 +64,7 @@ class _Propagation:
                 return Step.placed(operation, self._saved(node.inputs[0]))
             case Call(mutates=True) if operation.operands and operation.operands[0].type:
                 # It writes to the piece that is there, so all else must follow that.
-                written = self.plan.homes[operation.operands[0]]
+                written = self.plan.made_in[operation.operands[0]]
                 return Step.following(operation, written)
         return None
 
@@ -73,19 +73,19 @@ class _Propagation:
         return self.constraints.arguments.get(node.op.position, Sharding.replicated(self.constraints.everyone))
 
     def _result(self, node: Node) -> Sharding:
-        home = self.plan.homes[node]
+        sharding = self.plan.made_in[node]
         if isinstance(node.op, Annotation):
-            return home
-        if home.mesh == self.constraints.everyone and home.is_replicated:
-            return Sharding.replicated(self.constraints.home)
-        return home.reduced().expressible(node.shape)
+            return sharding
+        if sharding.mesh == self.constraints.everyone and sharding.is_replicated:
+            return Sharding.replicated(self.constraints.default_mesh)
+        return sharding.reduced().expressible(node.shape)
 
     def _saved(self, node: Node) -> Sharding:
         """An activation is saved in the fullest form that the forward made anyway.
 
         An argument is kept as it came, so a weight that was gathered is freed, and gathered again in the backward.
         """
-        saved = self.plan.homes[node]
+        saved = self.plan.made_in[node]
         uses = [use.reduced() for use in self.used_in_forward.get(node, []) if use.mesh == saved.mesh]
         if not uses or (argument_behind(node) and not saved.is_partial):
             return saved.reduced()

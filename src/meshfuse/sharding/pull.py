@@ -63,8 +63,8 @@ def _on_the_wanted_mesh(step: Step, plan: Plan, wants: Wants) -> Step:
     if len(meshes) > 1 or step.mesh in meshes or any(step.splits):
         return step
     (mesh,) = meshes
-    homes = [plan.homes[operand] for operand in operation.operands]
-    is_at_hand = all(home.is_replicated and home.mesh.includes(mesh) for home in homes)
+    shardings = [plan.made_in[operand] for operand in operation.operands]
+    is_at_hand = all(sharding.is_replicated and sharding.mesh.includes(mesh) for sharding in shardings)
     computes_nothing = _shows_all_of_its_source(operation.node) or isinstance(operation.op, Saved)
     return Step.replicated(operation, mesh) if is_at_hand or computes_nothing else step
 
@@ -109,8 +109,8 @@ def _cheaper_before(steps: list[Step], plan: Plan, outputs: Iterable[Node]) -> s
     found = set()
 
     def reduction_cost(node: Node, step: Step, axis: int) -> int:
-        home = plan.homes[node]
-        if home.mesh != step.mesh or not isinstance(home.shares[axis], Combiner) or uses[node] > 1:
+        sharding = plan.made_in[node]
+        if sharding.mesh != step.mesh or not isinstance(sharding.shares[axis], Combiner) or uses[node] > 1:
             return 0  # it is no term, or it is reduced anyway for another use
         return cheapest.get((node, axis), size_in_bytes(node) + _LATENCY_IN_BYTES)
 

@@ -44,8 +44,8 @@ class Push:
         return step
 
     def _mesh_for(self, operation: Operation) -> Mesh:
-        homes = [(node, self._plan.homes[node]) for node in operation.operands if node.type]
-        meshes = list(dict.fromkeys(home.mesh for _, home in homes))
+        shardings = [(node, self._plan.made_in[node]) for node in operation.operands if node.type]
+        meshes = list(dict.fromkeys(sharding.mesh for _, sharding in shardings))
         if len(meshes) < 2:
             return meshes[0] if meshes else self._constraints.everyone
         if (destination := self._destination(operation)) in meshes:
@@ -53,7 +53,11 @@ class Push:
 
         def bytes_moved(mesh: Mesh) -> tuple[float, float, int]:
             """Activations go to the weights, whatever their size: a stage of a pipeline is where its weights are."""
-            moved = [(node, cost(node, home, Sharding.replicated(mesh))) for node, home in homes if home.mesh != mesh]
+            moved = [
+                (node, cost(node, sharding, Sharding.replicated(mesh)))
+                for node, sharding in shardings
+                if sharding.mesh != mesh
+            ]
             of_arguments = sum(size for node, size in moved if argument_behind(node))
             return of_arguments, sum(size for _, size in moved), len(mesh.ranks)
 
@@ -77,8 +81,8 @@ class Push:
 
     def _shares(self, step: Step, axis: int) -> list[Share]:
         """What the operands are now. One that comes from another mesh can arrive in any form."""
-        homes = (self._plan.homes[node] for node in step.operation.operands)
-        return [home.shares[axis] if home.mesh == step.mesh else None for home in homes]
+        shardings = (self._plan.made_in[node] for node in step.operation.operands)
+        return [sharding.shares[axis] if sharding.mesh == step.mesh else None for sharding in shardings]
 
     def _options(self, step: Step, axis: int) -> Iterator[Split]:
         operation, shares = step.operation, self._shares(step, axis)
@@ -89,12 +93,12 @@ class Push:
             elif isinstance(share, Combiner) and self._may_stay_partial(node) and set(shares) <= {share, None}:
                 # Reducing as late as possible lets sums meet. Where none did, `pull` moves the reduction back.
                 split = split_on_terms(operation, share) if self._may_run_on_terms(operation, share) else None
-            if split and step.allows(axis, split, self._plan.homes[node]):
+            if split and step.allows(axis, split, self._plan.made_in[node]):
                 yield split
 
     def _may_stay_partial(self, node: Node) -> bool:
         has_one_use = len(self._users[node]) == 1 and node not in self._leaving
-        return has_one_use and not has_wide_terms(node, self._plan.homes[node])
+        return has_one_use and not has_wide_terms(node, self._plan.made_in[node])
 
     def _may_run_on_terms(self, operation: Operation, combiner: Combiner) -> bool:
         if isinstance(operation.op, Call):
@@ -102,7 +106,7 @@ class Push:
         return not rounds_terms(operation.node, combiner) or self._takes_only_products(operation)
 
     def _takes_only_products(self, operation: Operation) -> bool:
-        terms = [node for node in operation.operands if self._plan.homes[node].is_partial]
+        terms = [node for node in operation.operands if self._plan.made_in[node].is_partial]
         return bool(terms) and self._products.issuperset(terms)
 
     def _note_products(self, step: Step) -> None:

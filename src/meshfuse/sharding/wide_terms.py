@@ -28,9 +28,9 @@ _WITH_A_WIDE_RESULT = {
 }
 
 
-def has_wide_terms(node: Node, home: Sharding) -> bool:
+def has_wide_terms(node: Node, sharding: Sharding) -> bool:
     """Whether the ranks hold a 16-bit value as float32 terms."""
-    if not (home.is_partial and isinstance(node.op, Result) and node.dtype in HALF_DTYPES):
+    if not (sharding.is_partial and isinstance(node.op, Result) and node.dtype in HALF_DTYPES):
         return False
     call = node.inputs[0].op
     assert isinstance(call, Call)

@@ -72,16 +72,16 @@ class BatchLaunchers(Launchers):
             run = self.target.batch_launcher(built, source, list(plans.values()))
         *offsets, scratch_bytes = scratch_offsets(variant, list(plans.values()))
         sizes = tuple(size for plan in plans.values() for size in plan.values.values())
-        # The fields are picked out of all the addresses, then these scratch addresses, then these sizes.
-        widths = len(variant.buffers), len(variant.scratch), len(variant.sizes)
-        starts = 0, widths[0] * len(self.members), widths[0] * len(self.members) + len(offsets)
-        picked = [
-            start + row * width + column
-            for place, number in enumerate(plans)
-            for start, row, width in zip(starts, (number, place, place), widths)
-            for column in range(width)
-        ]
-        pack = struct.Struct((field_codes(variant) + "q" * widths[2]) * len(plans)).pack
+        # A launch has three tables end to end: every member's addresses, this group's scratch addresses, and its sizes.
+        buffer_count, scratch_count, size_count = len(variant.buffers), len(variant.scratch), len(variant.sizes)
+        scratch_start = buffer_count * len(self.members)
+        sizes_start = scratch_start + len(offsets)
+        picked: list[int] = []
+        for place, member in enumerate(plans):
+            picked += _row(0, member, buffer_count)
+            picked += _row(scratch_start, place, scratch_count)
+            picked += _row(sizes_start, place, size_count)
+        pack = struct.Struct((field_codes(variant) + "q" * size_count) * len(plans)).pack
         allocate = self.target.allocate
 
         def launch(addresses: tuple[Any, ...]) -> None:
@@ -91,3 +91,8 @@ class BatchLaunchers(Launchers):
             run(pack(*map((addresses + sizes).__getitem__, picked)))
 
         return launch
+
+
+def _row(table_start: int, number: int, width: int) -> range:
+    """The positions of one row of a table."""
+    return range(table_start + number * width, table_start + (number + 1) * width)

@@ -41,7 +41,7 @@ def widened_columns(kernel: Kernel, plan: Plan, lanes: int) -> tuple[Kernel, tup
     factor = lanes // math.gcd(lanes, inner.extent) if isinstance(inner.extent, int) else 1
     if factor == 1 or kernel.axes[-2] != down or not is_multiple(down.extent, factor):
         return kernel, ()
-    is_dense = all(stride_along(access, down) == inner.extent for access in kernel.streams)
+    is_dense = all(stride_along(access, down) == inner.extent for access in kernel.dominant_accesses)
     if not is_dense or plan.size(down.extent) < factor * _MANY_RUNS * 4:
         return kernel, ()
     high, low = split_axis(down, down.extent // factor, factor)

@@ -28,7 +28,7 @@ _BYTES_PER_BLOCK = 16 * THREADS
 class PeerWindow:
     name = "P2P"
     one_shot_limit = ONE_SHOT_BYTES
-    share_limit = publish_limit = deal_limit = INBOX_BYTES
+    show_limit = publish_limit = deal_limit = INBOX_BYTES
 
     def __init__(self, team: Team, gpu: Gpu) -> None:
         self.device = gpu.device

@@ -30,7 +30,7 @@ class SharedWindow:
     name = "SHM"
     device = torch.device("cpu")
     one_shot_limit = 128 << 10
-    share_limit = SLOT_BYTES
+    show_limit = SLOT_BYTES
     publish_limit = _STEP_BYTES
     has_graphs = False
 
@@ -45,7 +45,7 @@ class SharedWindow:
         self._slots = [[segment.slot(rank, half) for rank in range(team.size)] for half in (0, 1)]
         self._slot_bytes = [tuple(map(self._view, slots)) for slots in self._slots]
         self._half = 0
-        self._lane = 0  # where in each slot the last step put this rank's bytes
+        self._offset = 0  # where in each slot the last step put this rank's bytes
         self._settings = Context(segment.header(0), 2 * SLOT_BYTES, team.rank, team.size, segment.spins)
         self._context = ctypes.addressof(self._settings)
 
@@ -68,7 +68,7 @@ class SharedWindow:
 
     def publish(self, call: Call, source: int, nbytes: int) -> None:
         self._half ^= 1
-        self._lane = 0
+        self._offset = 0
         code, count = call
         if verdict := self._publish(
             self._context, code, count, self._slots[self._half][self._team.rank], source, nbytes
@@ -81,18 +81,18 @@ class SharedWindow:
             if nbytes:
                 self._copy(next_slot + rank * self.deal_limit, source, nbytes)
         self.publish(call, 0, 0)
-        self._lane = self._team.rank * self.deal_limit
+        self._offset = self._team.rank * self.deal_limit
 
     def collect(self, pieces: Sequence[Piece]) -> None:
         for slot, (target, nbytes) in zip(self._slots[self._half], pieces):
             if nbytes:
-                self._copy(target, slot + self._lane, nbytes)
+                self._copy(target, slot + self._offset, nbytes)
 
     def compile(self, reduction: Reduction) -> Any:
         return compile_combine(reduction)
 
     def combine(self, kernel: Any, target: int, own: int, nbytes: int) -> None:
-        kernel(self._context, self._slots[self._half][0] + self._lane, own, target, nbytes)
+        kernel(self._context, self._slots[self._half][0] + self._offset, own, target, nbytes)
 
     def published(self) -> tuple[torch.Tensor, ...]:
         return self._slot_bytes[self._half]

@@ -137,6 +137,8 @@ def _has_one_dtype(*operands: Any) -> bool:
 @lowers(aten.lerp, when=_has_one_dtype, dtypes=FLOATS)
 def lerp(site: Site, start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Steps from the nearer end, so that both ends are exact."""
-    first, last, share = site.wide(start), site.wide(end), site.wide(weight)
-    near = abs(share) < 0.5 if share.constant is None else site.as_tensor(abs(share.constant) < 0.5, torch.bool)
-    return (last - first).map(P.fma, share.where(near, share - 1), first.where(near, last))
+    first, last, fraction = site.wide(start), site.wide(end), site.wide(weight)
+    near = (
+        abs(fraction) < 0.5 if fraction.constant is None else site.as_tensor(abs(fraction.constant) < 0.5, torch.bool)
+    )
+    return (last - first).map(P.fma, fraction.where(near, fraction - 1), first.where(near, last))

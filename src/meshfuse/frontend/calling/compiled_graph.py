@@ -27,6 +27,7 @@ class CompiledGraph:
     """A program, with its failures reported as our bugs and, if there is a plan for that, replayed as CUDA graphs."""
 
     run: Runner
+    graph: Graph  # what was compiled; it is not saved with the program
 
     def __init__(
         self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool, local: Graph | None = None
@@ -36,7 +37,8 @@ class CompiledGraph:
         self._replay = replay
         dump = open_dump(role, module)
         with self._bugs.watching():
-            self._program = compile_graph(local or to_graph(module), build=build)
+            self.graph = local or to_graph(module)
+            self._program = compile_graph(self.graph, build=build, observe=dump.write_stage if dump else None)
         if dump:
             dump.write_program(self._program)
         if build:
@@ -52,11 +54,6 @@ class CompiledGraph:
         elif self._replay:
             self.run = Replayer(self._program.run, self._replay, self._program.mutated_inputs)
 
-    @property
-    def graph(self) -> Graph:
-        """What was compiled. It is not saved with the program."""
-        return self._program.history["graph"]  # type: ignore[return-value]
-
     def variant(self, graph: Graph, absent: Collection[int]) -> "CompiledGraph":
         """Compiles another form of the graph, which takes None for the `absent` arguments."""
         with self._bugs.watching():
@@ -66,6 +63,7 @@ class CompiledGraph:
             replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))
         variant = CompiledGraph.__new__(CompiledGraph)
         variant.__setstate__((program, self._bugs, replay))
+        variant.graph = graph
         variant.wait()
         return variant
 

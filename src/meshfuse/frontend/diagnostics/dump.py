@@ -2,26 +2,33 @@
 
 import itertools
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from torch import fx
 
+from meshfuse.host.emit import emit
+from meshfuse.host.ir import HostProgram
+from meshfuse.pipeline import Stage
 from meshfuse.program import Program
 
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True)
 class Dump:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._stage_numbers = itertools.count(1)
 
     def write(self, name: str, text: str) -> None:
         (self.folder / f"{name}.txt").write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
+    def write_stage(self, name: str, stage: Stage | str) -> None:
+        text = emit(stage).source if isinstance(stage, HostProgram) else str(stage)
+        self.write(f"{next(self._stage_numbers):02}-{name}", text)
+
     def write_program(self, program: Program) -> None:
-        for number, (stage, text) in enumerate(program.stages.items(), start=1):
-            self.write(f"{number:02}-{stage}", text)
+        self.write_stage("kernels", program.kernel_source())
+        self.write_stage("host", program.source)
         report = program.report()
         self.write("report", str(report))
         report.save_html(self.folder / "report.html")

@@ -166,7 +166,7 @@ def _constraints(
     inputs = joint.forward.inputs
     return Constraints(
         meshes.everyone,
-        meshes.home,
+        meshes.default_mesh,
         {number: meshes.sharding(location, inputs[number].shape) for number, location in arguments.items()},
         {number: meshes.sharding(annotations[number], shape) for number, shape in shapes.items()},
     )

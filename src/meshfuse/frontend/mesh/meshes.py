@@ -100,8 +100,8 @@ class Meshes:
         self._ours = {mesh: _translated(mesh) for mesh in dict.fromkeys(map(self._lifted, used))}
         meshes = list(self._ours.values())
         ranks = tuple(sorted({rank for mesh in meshes for rank in mesh.ranks}))
-        self.home = max(meshes, key=lambda mesh: len(mesh.ranks))
-        self.everyone = self.home if len(self.home.ranks) == len(ranks) else Mesh((len(ranks),), ranks)
+        self.default_mesh = max(meshes, key=lambda mesh: len(mesh.ranks))
+        self.everyone = self.default_mesh if len(self.default_mesh.ranks) == len(ranks) else Mesh((len(ranks),), ranks)
 
     def sharding(self, location: Location, shape: Shape) -> Sharding:
         whole, placements = self._lifted(location.mesh), list(location.placements)

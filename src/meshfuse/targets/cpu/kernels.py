@@ -25,8 +25,8 @@ _TILE_PREFETCH = 64  # bytes; the processor does not follow so many short lines
 
 
 def generate(code: CpuCode, kernel: Kernel, schedule: Map | Tiles | Rows | Columns) -> None:
-    if not isinstance(schedule, Columns) and schedule.streams:
-        code.streamed = {store.buffer for store in kernel.element_stores} - {load.buffer for load in kernel.loads}
+    if not isinstance(schedule, Columns) and schedule.non_temporal:
+        code.non_temporal = {store.buffer for store in kernel.element_stores} - {load.buffer for load in kernel.loads}
     match schedule:
         case Map():
             _map(code, kernel, schedule)
@@ -42,7 +42,7 @@ def generate(code: CpuCode, kernel: Kernel, schedule: Map | Tiles | Rows | Colum
 
 def _tasks(code: CpuCode, axes: Sequence[Axis]) -> Iterator[tuple[Point, dict[Axis, Value]]]:
     """This thread's share of the positions along `axes`. Being a generator, it wraps its caller's body in a loop."""
-    with code.loop(*code.share(extent_of(axes))) as number:
+    with code.loop(*code.thread_range(extent_of(axes))) as number:
         yield _task(Point(code), axes, number)
 
 
@@ -124,7 +124,7 @@ def _map(code: CpuCode, kernel: Kernel, schedule: Map) -> None:
             continue
         head = task.misaligned_head(kernel, code.lanes) if schedule.peels else 0
         for ((point, _),) in _Run(task, inner, (numbers[chunks], CHUNK), head).batches(1):
-            _prefetch(kernel.streams, point, _RUN_PREFETCH)
+            _prefetch(kernel.dominant_accesses, point, _RUN_PREFETCH)
             point.store(kernel.stores)
 
 
@@ -202,7 +202,7 @@ def _one_row(
                     for scalar in (scalar for scalar in needed if scalar not in computed):
                         code.set(kept[scalar], point.value(scalar), slot)
                     if number == 0:
-                        _prefetch(kernel.streams, point, _RUN_PREFETCH)
+                        _prefetch(kernel.dominant_accesses, point, _RUN_PREFETCH)
                     elif number == 1 and kernel.parallel:
                         _prefetch_next_row(kernel, point)
                     one.visit([point])
@@ -219,7 +219,7 @@ def _one_row(
 def _prefetch_next_row(kernel: Kernel, point: Point) -> None:
     """Later passes read the cache, so memory would sit idle."""
     last = kernel.parallel[-1]
-    _prefetch(kernel.streams, point.at({last: point.positions[last] + 1}, {}), bytes_ahead=0)
+    _prefetch(kernel.dominant_accesses, point.at({last: point.positions[last] + 1}, {}), bytes_ahead=0)
 
 
 def _rows(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:

@@ -94,7 +94,7 @@ class Printer:
         for array in code.arrays:
             self.lines.append(f"  %{array.name} = alloca [{array.length} x {_type(array)}], align 64")
         self.block(code.body)
-        if code.streamed:
+        if code.non_temporal:
             self.emit("fence seq_cst")
         return self.lines
 
@@ -367,7 +367,7 @@ class Printer:
             )
             return
         after = None if place.mask is None else self.branch_on(_name(place.mask))
-        if place.is_aligned and place.buffer in self.code.streamed and lanes * size >= 16:
+        if place.is_aligned and place.buffer in self.code.non_temporal and lanes * size >= 16:
             self.emit(
                 f"store {type} {stored}, ptr {address[1]}, align {min(lanes * size, 64)}, !nontemporal !{{i32 1}}"
             )

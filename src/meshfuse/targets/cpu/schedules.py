@@ -24,7 +24,7 @@ from meshfuse.targets.target import Plan
 CHUNK = 4096  # elements of the innermost axis in one task
 COLUMN_TILE = 2048  # columns whose states stay in the first-level cache
 CACHED_ROW = 32768  # elements of a row that stays in the second-level cache between passes
-STREAMED_BYTES = 16 << 20  # a result this large would push everything else out of the cache
+NON_TEMPORAL_BYTES = 16 << 20  # a result this large would push everything else out of the cache
 KEPT_BYTES = 1 << 20  # half of the smallest stack that glibc gives a thread by default
 PEELED_ROW = 2048  # elements of a row that repay a masked vector at each end
 WORK_PER_THREAD = 100_000  # element-instructions that repay waking a thread
@@ -38,17 +38,17 @@ class Map:
     """Vectors run along the last `vector_axes` axes, taken as one."""
 
     vector_axes: int
-    streams: bool
+    non_temporal: bool
     peels: bool = False
 
     def __str__(self) -> str:
-        return "a map in vectors" + ", stored past the cache" * self.streams + ", ends peeled" * self.peels
+        return "a map in vectors" + ", stored past the cache" * self.non_temporal + ", ends peeled" * self.peels
 
 
 @dataclass(frozen=True)
 class Tiles:
     across: tuple[Axis, ...]
-    streams: bool
+    non_temporal: bool
 
     def __str__(self) -> str:
         return "a map in square tiles, transposed in registers"
@@ -56,10 +56,10 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Rows:
-    """A thread owns a row, or one of its pieces, or a share of the rows with its own sums of their columns."""
+    """A thread owns a row, or one of its pieces, or some of the rows with its own sums of their columns."""
 
     room: int  # elements on the stack for each costly value that later passes need, or 0 to compute it again
-    streams: bool
+    non_temporal: bool
     peels: bool = False
     pieces: Size | None = None
     carriers: Size | None = None
@@ -67,7 +67,7 @@ class Rows:
     def __str__(self) -> str:
         words = ["rows, one thread to a row"]
         words += ["costly values kept between passes"] if self.room else []
-        words += ["stored past the cache"] if self.streams else []
+        words += ["stored past the cache"] if self.non_temporal else []
         words += ["ends peeled"] if self.peels else []
         words += [f"cut into {self.pieces} pieces"] if self.pieces else []
         words += [f"column sums carried in {self.carriers} parts"] if self.carriers else []
@@ -131,15 +131,16 @@ def _runs_along_rows(kernel: Kernel) -> bool:
     return kernel.reduces_innermost and not (_is_tiny(extent_of(kernel.reduced)) and kernel.parallel)
 
 
-def _streams(kernel: Kernel, plan: Plan) -> bool:
+def _overflows_the_cache(kernel: Kernel, plan: Plan) -> bool:
     return (
-        plan.extent(kernel.axes) * sum(store.buffer.dtype.itemsize for store in kernel.element_stores) >= STREAMED_BYTES
+        plan.extent(kernel.axes) * sum(store.buffer.dtype.itemsize for store in kernel.element_stores)
+        >= NON_TEMPORAL_BYTES
     )
 
 
-def _streams_and_peels(kernel: Kernel, plan: Plan) -> tuple[bool, bool]:
+def _non_temporal_and_peeled(kernel: Kernel, plan: Plan) -> tuple[bool, bool]:
     """Only aligned stores can go past the cache. Misaligned rows get them by peeling, if they are long."""
-    if not _streams(kernel, plan):
+    if not _overflows_the_cache(kernel, plan):
         return False, False
     store, inner = kernel.leading_access, kernel.axes[-1]
     if not isinstance(store, Store) or is_multiple(store.offset - inner, WIDEST_VECTOR):
@@ -150,10 +151,10 @@ def _streams_and_peels(kernel: Kernel, plan: Plan) -> tuple[bool, bool]:
 
 def _map(kernel: Kernel, plan: Plan) -> Map | Tiles:
     if across := crosswise_axes(kernel):
-        return Tiles(across, _streams(kernel, plan))
+        return Tiles(across, _overflows_the_cache(kernel, plan))
     if _is_tiny(extent_of(kernel.axes[-1:])):
-        return Map(len(kernel.axes), _streams(kernel, plan))
-    return Map(1, *_streams_and_peels(kernel, plan))
+        return Map(len(kernel.axes), _overflows_the_cache(kernel, plan))
+    return Map(1, *_non_temporal_and_peeled(kernel, plan))
 
 
 def _pieces(kernel: Kernel, plan: Plan, tasks: int) -> int:
@@ -167,7 +168,10 @@ def worth_keeping(kernel: Kernel) -> list[Scalar]:
 
 
 def _room(kernel: Kernel, plan: Plan) -> int:
-    """It is one of two sizes, so that a row's length can vary without compiling."""
+    """How many elements to keep on the stack for each costly value of a row, or 0 to compute them again.
+
+    It is one of two sizes, so that a row's length can vary without compiling.
+    """
     element_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping(kernel))
     if len(kernel.reduced) > 1 or not element_bytes:
         return 0
@@ -179,11 +183,13 @@ def _plan_rows(kernel: Kernel, plan: Plan, may_split: bool) -> None:
     is_cached, room = plan.extent(kernel.reduced) <= CACHED_ROW, _room(kernel, plan)
     pieces = _pieces(kernel, plan, plan.extent(kernel.parallel)) if may_split and not is_cached else 1
     if pieces == 1:
-        plan.add(kernel if is_cached or room else merge_passes(kernel), Rows(room, *_streams_and_peels(kernel, plan)))
+        plan.add(
+            kernel if is_cached or room else merge_passes(kernel), Rows(room, *_non_temporal_and_peeled(kernel, plan))
+        )
         return
     size = plan.tuned("pieces", pieces)
     split = split_rows(merge_passes(kernel), size, (), plan.prefix)
-    plan.add(split.partial, Rows(0, _streams(split.partial, plan), pieces=size))
+    plan.add(split.partial, Rows(0, _overflows_the_cache(split.partial, plan), pieces=size))
     plan_after_pieces(split, plan, plan_kernel)
 
 
@@ -195,7 +201,7 @@ def _plan_rows_and_columns(kernel: Kernel, plan: Plan) -> None:
     threads = min(torch.get_num_threads(), threads_for(kernel, plan))
     carriers = plan.tuned("carriers", threads * -(-plan.extent(kernel.parallel) // (128 * threads)) or 1)
     split = carry_columns(kernel, carriers, plan.prefix)
-    plan.add(split.partial, Rows(_room(kernel, plan), _streams(kernel, plan), carriers=carriers))
+    plan.add(split.partial, Rows(_room(kernel, plan), _overflows_the_cache(kernel, plan), carriers=carriers))
     plan_after_pieces(split, plan, plan_kernel)
 
 

@@ -28,7 +28,7 @@ _ENTRY = """
 define private void @{name}.on_team(ptr %context) {{
   %thread = call i32 @omp_get_thread_num()
   %threads = call i32 @omp_get_num_threads()
-  call void @{name}.share(ptr %context, i32 %thread, i32 %threads)
+  call void @{name}.thread(ptr %context, i32 %thread, i32 %threads)
   ret void
 }}
 
@@ -40,7 +40,7 @@ define i32 @{name}(ptr %arguments, i32 %threads) {{
   %is_alone = icmp eq i32 %threads, 1
   br i1 %is_alone, label %alone, label %together
 alone:
-  call void @{name}.share(ptr %context, i32 0, i32 1)
+  call void @{name}.thread(ptr %context, i32 0, i32 1)
   br label %done
 together:
   call void @GOMP_parallel(ptr @{name}.on_team, ptr %context, i32 %threads, i32 0)
@@ -56,16 +56,16 @@ define private void @{name}.work(ptr %arguments, ptr %failure, i32 %thread32, i3
 entry:
   %thread = zext i32 %thread32 to i64
   %threads = zext i32 %threads32 to i64"""
-_SHARE = """
-define private void @{name}.share(ptr %context, i32 %thread, i32 %threads) alwaysinline {{
+_THREAD = """
+define private void @{name}.thread(ptr %context, i32 %thread, i32 %threads) alwaysinline {{
   %arguments = load ptr, ptr %context
   %failure = getelementptr i8, ptr %context, i64 8
   call void @{name}.work(ptr %arguments, ptr %failure, i32 %thread, i32 %threads)
   ret void
 }}"""
 # A batch is a count, and then that many lists of arguments. Threads take turns at going first, to share small ones.
-_SHARE_OF_BATCH = """
-define private void @{name}.share(ptr %context, i32 %thread, i32 %threads) {{
+_THREAD_OF_BATCH = """
+define private void @{name}.thread(ptr %context, i32 %thread, i32 %threads) {{
 entry:
   %batch = load ptr, ptr %context
   %failure = getelementptr i8, ptr %context, i64 8
@@ -137,8 +137,8 @@ class CpuTarget:
                 "  ret void",
                 "}",
             ]
-            share = _SHARE_OF_BATCH if variant.capacity else _SHARE
-            lines.append(share.format(name=names[-1], fields=len(fields) + len(variant.sizes)))
+            template = _THREAD_OF_BATCH if variant.capacity else _THREAD
+            lines.append(template.format(name=names[-1], fields=len(fields) + len(variant.sizes)))
             lines.append(_ENTRY.format(name=names[-1]))
         return Source("\n".join([*_OPENMP.values(), *printer.declarations, *lines]), _Details(names, printer.failures))
 

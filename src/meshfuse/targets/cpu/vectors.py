@@ -31,13 +31,13 @@ class CpuCode(Code):
     ) -> None:
         super().__init__(kernel, index_dtype, misaligned)
         self.processor, self.lanes = processor, vector_lanes(processor)
-        self.streamed: set[Buffer] = set()  # written past the cache
+        self.non_temporal: set[Buffer] = set()  # written past the cache
         self._with_short_nans: set[Value] = set()  # widened from bfloat16, or computed from such values
 
     def size(self, size: Size) -> Value:
         return Point(self).index(size)
 
-    def share(self, tasks: Size) -> tuple[Value, Value]:
+    def thread_range(self, tasks: Size) -> tuple[Value, Value]:
         """This thread's part of range(tasks)."""
         thread, threads = self.argument("thread", torch.int64), self.argument("threads", torch.int64)
         first, last = (self.size(tasks).to(torch.int64) * edge / threads for edge in (thread, thread + 1))

@@ -15,7 +15,7 @@ from meshfuse.targets.cuda.schedules import (
     BLOCK,
     Columns,
     Geometry,
-    Home,
+    Residence,
     Rows,
 )
 from meshfuse.targets.cuda.staging import Stage, copy_span, dense_accesses
@@ -47,14 +47,14 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
         states = across_team(code, states, schedule.team)
         return states if schedule.cluster == 1 else across_cluster(code, states, schedule.cluster)
 
-    if schedule.home is Home.REGISTERS:
+    if schedule.residence is Residence.REGISTERS:
         assert isinstance(schedule.items, int)
         passes_in_registers(walk, walk.all_points(schedule.items), True, combine)
     else:
-        if schedule.home is Home.SHARED:
+        if schedule.residence is Residence.SHARED:
             with code.loop(0, code.size(schedule.items)) as item:
                 _prefetch(code, kernel, walk.point(item, False))
-        kept = Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.home is Home.SHARED else None)
+        kept = Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.residence is Residence.SHARED else None)
         passes_in_loops(code, walk, schedule.unroll, kept, True, combine)
     _store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:
@@ -78,8 +78,8 @@ def staged_rows(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
 
 
 def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry:
-    share = _Share(code, kernel, schedule)
-    first_points = share.walk(0).all_points(share.items)
+    carried = _CarriedRows(code, kernel, schedule)
+    first_points = carried.walk(0).all_points(carried.items)
     totals = [[Accumulator(code, r, point.lanes) for r in kernel.column_reductions] for point in first_points]
     for total in itertools.chain(*totals):
         total.clear()
@@ -87,12 +87,12 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
     # A block that has its SM to itself has no other to hide behind, so it loads each row a turn early.
     early = _EarlyLoads(code, kernel if schedule.blocks_per_sm == 1 else None)
     early.issue(first_points)
-    with code.loop(0, share.turns) as turn:
-        walk = share.walk(turn, share.has_whole_turns)
-        points = walk.all_points(share.items)
+    with code.loop(0, carried.turns) as turn:
+        walk = carried.walk(turn, carried.has_whole_turns)
+        points = walk.all_points(carried.items)
         early.deliver(points)
-        early.issue(share.walk(turn + 1).all_points(share.items))
-        for point in share.walk(turn + (2 if early.loads else 1)).last_points(0, share.items):
+        early.issue(carried.walk(turn + 1).all_points(carried.items))
+        for point in carried.walk(turn + (2 if early.loads else 1)).last_points(0, carried.items):
             _prefetch(code, kernel, point)
         passes_in_registers(walk, points, True, lambda states: across_team(code, states, schedule.team, turn & 1))
         for point, item in zip(points, totals):
@@ -100,17 +100,17 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
                 total.add(state_of(total.reduction, [point], across_lanes=False))
         _store_rows(code, kernel, walk.row, code.x.equals(0))
 
-    for point, item in zip(share.walk(0, is_inside=True).all_points(share.items), totals):
+    for point, item in zip(carried.walk(0, is_inside=True).all_points(carried.items), totals):
         with code.borrowing_shared():
             states = {total.reduction: total.get() for total in item}
             for reduction, state in down_block(code, states, schedule.team, schedule.rows_per_block).items():
                 publish(point, reduction, state)
         with code.when(code.y.equals(0)):
             point.store(kernel.column_stores)
-    return Geometry(share.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
+    return Geometry(carried.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
 
 
-class _Share:
+class _CarriedRows:
     """The rows that one block carries columns along, a few in each turn.
 
     A thread must meet the same columns in every row. So where rows are peeled, a block takes every `lanes`-th one:
@@ -176,7 +176,7 @@ def _is_direct(load: Load) -> bool:
 
 def _prefetch(code: CudaCode, kernel: Kernel, point: Point) -> None:
     """Bring what a point will read into the L2 cache, which takes no registers."""
-    for load in kernel.streams:
+    for load in kernel.dominant_accesses:
         if isinstance(load, Load) and _is_direct(load):
             place, _ = point.place(load)
             if place.offset.lanes == 1:

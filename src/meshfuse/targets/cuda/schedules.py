@@ -69,12 +69,12 @@ class SharedTiles:
         return f"a map, each block transposing {self.side} x {self.side} elements in shared memory"
 
 
-class Home(Enum):
+class Residence(Enum):
     """Where a row waits between passes."""
 
     REGISTERS = "in registers"
     SHARED = "in shared memory"
-    GLOBAL = "streamed"
+    GLOBAL = "read again for each pass"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Rows:
     """A team of threads owns a row: part of a warp, a block, or several blocks."""
 
     lanes: int
-    home: Home
+    residence: Residence
     team: Size  # threads of one block
     items: Size  # vectors per thread, where a row stays on chip
     rows_per_block: Size = 1
@@ -95,7 +95,7 @@ class Rows:
     staged_lanes: int = 0  # rows start misaligned, so a block moves all of its own through shared memory in vectors
 
     def __str__(self) -> str:
-        words = [f"rows {self.home.value}, {self.team} threads to a row, {self.lanes} elements to a vector"]
+        words = [f"rows {self.residence.value}, {self.team} threads to a row, {self.lanes} elements to a vector"]
         words += ["ends peeled"] if self.peels else []
         words += ["staged in shared memory"] if self.staged_lanes else []
         words += [f"over a cluster of {self.cluster}"] if self.cluster != 1 else []

@@ -89,7 +89,7 @@ def stepped(start: Value, count: Value | int, step: Value | int) -> Value:
     return start.map(index_add, (count if isinstance(count, Value) else code.constant(count)).map(index_mul, step))
 
 
-def _share(
+def _put_in_shared_memory(
     code: CudaCode, states: States, length: Size, slot: Value, only_if: Value | None
 ) -> dict[Reduction, list[Array]]:
     arrays = {r: [code.shared(part.dtype, part.lanes, length) for part in state] for r, state in states.items()}
@@ -132,7 +132,9 @@ def across_team(code: CudaCode, states: States, team: Size, parity: Value | None
     with code.when(threads > WARP):
         most = _at_most(team // WARP, _MOST_WARPS)
         first = code.y * code.size(team // WARP) + (0 if parity is None else parity * _MOST_WARPS)
-        arrays = _share(code, states, 2 * _MOST_WARPS, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0))
+        arrays = _put_in_shared_memory(
+            code, states, 2 * _MOST_WARPS, first + (code.x >> 5), (code.x & (WARP - 1)).equals(0)
+        )
         code.barrier()
         warp = code.x & (most - 1)
         is_present = None if team == most * WARP else warp < code.size(team // WARP)
@@ -158,7 +160,7 @@ def _from_block(code: CudaCode, array: Array, rank: Value) -> Value:
 
 def across_cluster(code: CudaCode, states: States, cluster: Size) -> States:
     """Merge the states of the blocks of a cluster, each reading the others' shared memory."""
-    arrays = _share(code, states, 1, code.constant(0), code.x.equals(0))
+    arrays = _put_in_shared_memory(code, states, 1, code.constant(0), code.x.equals(0))
     code.effect("cluster_arrive(); cluster_wait()")
     most = _at_most(cluster, LARGEST_CLUSTER)
     rank = code.x & (code.size(cluster) - 1)
@@ -175,7 +177,7 @@ def down_block(code: CudaCode, states: States, across: Size, down: Size) -> Stat
         return states
     width = code.size(across)
     slot = code.y * width + code.x
-    arrays = _share(code, states, across * down, slot, None)
+    arrays = _put_in_shared_memory(code, states, across * down, slot, None)
     code.barrier()
     levels = code.constant(0)
     for power in range(LARGEST_TEAM.bit_length()):

@@ -127,7 +127,7 @@ def passes_in_registers(
     walk: Walk, points: Sequence[Point], across_lanes: bool, combine: Callable[[States], States]
 ) -> None:
     for point in points:
-        point.read_ahead([load for load in walk.kernel.streams if isinstance(load, Load)])
+        point.read_ahead([load for load in walk.kernel.dominant_accesses if isinstance(load, Load)])
     for one in passes_of(walk.kernel):
         one.visit(points)
         for reduction, state in combine({r: state_of(r, points, across_lanes) for r in one.reductions}).items():

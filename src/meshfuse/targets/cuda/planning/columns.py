@@ -38,7 +38,9 @@ def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     length = extent_of(kernel.reduced)
     if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
         return None
-    load_bytes = sum(access.buffer.dtype.itemsize for access in kernel.streams if isinstance(access, Load)) or 1
+    load_bytes = (
+        sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses if isinstance(access, Load)) or 1
+    )
     widest = dividing(widest_lanes(kernel), _contiguous_columns(kernel))
     lanes = max(widest // 4, min(widest, 2))
     down = power_of_two(ceil_div(length, max(min(HELD_BYTES // (lanes * load_bytes), 32), 1)))
@@ -86,7 +88,9 @@ def plan_columns(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner:
 def _contiguous_columns(kernel: Kernel) -> Size:
     run = kernel.axes[-1:]
     for axis in reversed(kernel.axes[:-1]):
-        if axis in kernel.reduced or any(stride_along(access, axis) != extent_of(run) for access in kernel.streams):
+        if axis in kernel.reduced or any(
+            stride_along(access, axis) != extent_of(run) for access in kernel.dominant_accesses
+        ):
             break
         run = (axis, *run)
     return extent_of(run)

@@ -14,7 +14,7 @@ COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memo
 
 def widest_lanes(kernel: Kernel) -> int:
     """The narrowest tensor gets 16-byte accesses, as long as the widest needs no more than two."""
-    sizes = [access.buffer.dtype.itemsize for access in kernel.streams]
+    sizes = [access.buffer.dtype.itemsize for access in kernel.dominant_accesses]
     return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes), 16 if max(sizes) == 1 else 8)
 
 
@@ -34,12 +34,12 @@ def dividing(lanes: int, extent: Size) -> int:
 
 def loads_per_vector(kernel: Kernel, lanes: int) -> int:
     """In 16-byte accesses."""
-    element_bytes = sum(access.buffer.dtype.itemsize for access in kernel.streams if isinstance(access, Load))
+    element_bytes = sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses if isinstance(access, Load))
     return max(ceil_div(element_bytes * lanes, VECTOR_BYTES), 1)
 
 
 def element_bytes(kernel: Kernel) -> int:
-    return sum(access.buffer.dtype.itemsize for access in kernel.streams)
+    return sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses)
 
 
 def in_flight(lanes: int) -> int:

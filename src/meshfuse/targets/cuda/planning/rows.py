@@ -28,7 +28,7 @@ from meshfuse.targets.cuda.schedules import (
     LARGEST_TEAM,
     WARP,
     Gpu,
-    Home,
+    Residence,
     Rows,
 )
 from meshfuse.targets.cuda.staging import dense_accesses
@@ -54,15 +54,15 @@ def plan_rows(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Pl
         return
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    streamed = partial(Rows, lanes, Home.GLOBAL, items=0, peels=peels, unroll=unroll_for(kernel, lanes))
+    read_again = partial(Rows, lanes, Residence.GLOBAL, items=0, peels=peels, unroll=unroll_for(kernel, lanes))
     pieces = min(ceil_div(gpu.multiprocessors * BLOCKS_PER_SM * 2, rows), vectors // (BLOCK * SHORTEST_PIECE))
     if not may_split or pieces < 2 or rows >= gpu.multiprocessors * 2:
         is_crowded = plan.is_dynamic or rows >= gpu.multiprocessors * BLOCKS_PER_SM
-        plan.add(kernel, streamed(team=BLOCK if is_crowded else LARGEST_TEAM))
+        plan.add(kernel, read_again(team=BLOCK if is_crowded else LARGEST_TEAM))
         return
     size = plan.tuned("pieces", pieces)
     split = split_rows(kernel, size, (), plan.prefix)
-    plan.add(split.partial, streamed(team=BLOCK, pieces=size))
+    plan.add(split.partial, read_again(team=BLOCK, pieces=size))
     plan_after_pieces(split, plan, planner)
 
 
@@ -81,7 +81,7 @@ def _staged(kernel: Kernel) -> Rows | None:
     staged_bytes = rows * length * sum(access.buffer.dtype.itemsize for access in accesses)
     if not 0 < staged_bytes <= ROW_BYTES_PER_BLOCK or team * rows > LARGEST_TEAM:
         return None
-    return Rows(lanes, Home.REGISTERS, team, ceil_div(length // lanes, team), rows, staged_lanes=widest)
+    return Rows(lanes, Residence.REGISTERS, team, ceil_div(length // lanes, team), rows, staged_lanes=widest)
 
 
 def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
@@ -109,7 +109,7 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     most_rows = min(max(BLOCK // 2 // team, enough_rows if is_crowded else 1), LARGEST_TEAM // team)
     rows_per_block = tuned("rows", most_rows) if kernel.parallel else 1
     items = ceil_div(vectors, team) if is_fixed else items
-    return Rows(lanes, Home.REGISTERS, tuned("team", team), items, rows_per_block, peels)
+    return Rows(lanes, Residence.REGISTERS, tuned("team", team), items, rows_per_block, peels)
 
 
 def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
@@ -132,7 +132,7 @@ def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
         return None
     return Rows(
         lanes,
-        Home.SHARED,
+        Residence.SHARED,
         plan.tuned("team", team),
         plan.tuned("items", items),
         peels=peels,

@@ -14,7 +14,7 @@ from meshfuse.targets.cuda.planning.measures import (
     team_for,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import LARGEST_TEAM, Gpu, Home, Rows
+from meshfuse.targets.cuda.schedules import LARGEST_TEAM, Gpu, Residence, Rows
 from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.splitting import Planner, plan_after_pieces, plan_separately, scattered_axes
 from meshfuse.targets.target import Plan
@@ -47,7 +47,7 @@ def plan_rows_and_columns(gpu: Gpu, kernel: Kernel, plan: Plan, planner: Planner
     items = ceil_div(max(vectors, 1), team) if has_fixed_rows(kernel) else items
     shape = tuned("team", team), items, tuned("rows", rows_per_block), peels
     split = carry_columns(kernel, carriers, plan.prefix)
-    plan.add(split.partial, Rows(lanes, Home.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm))
+    plan.add(split.partial, Rows(lanes, Residence.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm))
     plan_after_pieces(split, plan, planner)
 
 

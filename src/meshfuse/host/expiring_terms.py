@@ -5,8 +5,8 @@ from dataclasses import replace
 from meshfuse.host.ir import Call, Communicate, HostProgram, Loop, Statement
 
 
-def copy_expiring_shares(program: HostProgram) -> HostProgram:
-    """Fusion may have moved the kernel past the next collective. It must then read copies."""
+def copy_expiring_terms(program: HostProgram) -> HostProgram:
+    """Has a kernel read copies of the peers' terms, if fusion has moved it past the next collective."""
     read_late: set[str] = set()  # after the next collective
     read_soon: set[str] = set()
     backwards: list[Statement] = []
