@@ -1,5 +1,7 @@
 """Every schedule of both targets, at sizes that reach it and at the awkward ones beside them."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,18 +40,46 @@ def test_transposes(target, shape, dtype):
     assert "transpos" in report.kernels[0].schedule
 
 
-ROWS = [(70, 3), (33, 8), (9, 100), (6, 197), (5, 768), (3, 4099), (20, 9000), (2, 40001), (1, 300000)]
+@pytest.fixture
+def two_threads():
+    """The CPU cuts work by the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_reached(kernel, target, on_cpu, on_shim):
+    """A real GPU's schedule depends on its size, so nothing is asked of it."""
+    if pattern := {"cpu": on_cpu, "shim": on_shim}.get(target):
+        assert re.fullmatch(pattern, kernel.schedule), kernel.schedule
+
+
+WHOLE_ROWS = "rows, one thread to a row"
+# For each shape, the schedule of its sums on the CPU and on the shim.
+ROWS = {
+    (70, 3): ("a map.*", "a map.*"),
+    (33, 8): ("a map.*", "rows in registers, 1 threads.* vector"),
+    (9, 100): (WHOLE_ROWS, "rows in registers.* 4 elements to a vector, staged in shared memory"),
+    (6, 197): (WHOLE_ROWS, "rows in registers.* 1 elements to a vector, staged in shared memory"),
+    (5, 768): (WHOLE_ROWS, "rows in registers.* vector"),
+    (3, 4099): (WHOLE_ROWS, "rows in registers.* ends peeled"),
+    (20, 9000): (WHOLE_ROWS, "rows in registers.* vector"),
+    (2, 40001): (WHOLE_ROWS, "rows read again.* ends peeled, cut into .*, then a map.*"),
+    (1, 300000): ("rows.* cut into .*", "rows read again.* cut into .*, then rows in registers.*"),
+}
 
 
 @on_targets
 @pytest.mark.parametrize("shape", ROWS)
-def test_row_sums(target, shape):
+def test_row_sums(target, shape, two_threads):
     def function(x, weight):
         y = x * weight
         return y.float().sum(-1), y.argmax(-1), y
 
     operands = (whole_numbers(*extents, dtype=torch.bfloat16) for extents in (shape, shape[1:]))
-    assert len(check(target, function, *operands, exact=True).kernels) == 1
+    (kernel,) = check(target, function, *operands, exact=True).kernels
+    assert_reached(kernel, target, *ROWS[shape])
 
 
 @on_every_processor
@@ -132,15 +162,26 @@ def test_rows_too_short_to_peel_carry_their_columns_in_narrow_vectors(target, le
     assert "to a vector, column sums carried" in kernel.schedule
 
 
+WHOLE_COLUMNS = "columns, one thread to a tile"
+COLUMNS = {
+    (1, 5000, 3): (WHOLE_COLUMNS, "columns, .* cut into .*"),
+    (1, 2, 4099): ("a map.*", "a map.*"),
+    (1, 700, 256): ("columns.* cut into .*, then a map.*", "columns, .* cut into .*"),
+    (6, 33, 40): (WHOLE_COLUMNS, "columns in registers.* 2 elements to a vector"),
+    (3, 1000, 7): (WHOLE_COLUMNS, "columns in registers.* 1 elements to a vector"),
+    (1, 130, 2100): (WHOLE_COLUMNS, "columns in registers.* 2 elements to a vector"),
+    (2, 1024, 21): ("columns.* cut into .*, then columns.*", "columns in registers.* 1 elements to a vector"),
+}
+
+
 @on_targets
-@pytest.mark.parametrize(
-    "shape", [(1, 5000, 3), (1, 2, 4099), (1, 700, 256), (6, 33, 40), (3, 1000, 7), (1, 130, 2100), (2, 1024, 21)]
-)
-def test_columns(target, shape):
+@pytest.mark.parametrize("shape", COLUMNS)
+def test_columns(target, shape, two_threads):
     def function(x):
         return x.sum(1), x.argmin(1), x - x.amax(1, keepdim=True)
 
-    assert len(check(target, function, whole_numbers(*shape), exact=True).kernels) == 1
+    (kernel,) = check(target, function, whole_numbers(*shape), exact=True).kernels
+    assert_reached(kernel, target, *COLUMNS[shape])
     check(target, lambda x: (x.softmax(1), x.var(1)), randn(*shape).double() + 100)
 
 

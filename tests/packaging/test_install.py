@@ -43,10 +43,16 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_installed_demo_runs(source, project, tmp_path):
-    site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, source(project))
+def install(source, site):
+    """Returns the package's files."""
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, source)
+    return {path.relative_to(site): path.read_bytes() for path in (site / "meshfuse").rglob("*") if path.is_file()}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_and_the_demo_runs(project, tmp_path):
+    site, other_site = tmp_path / "site", tmp_path / "other"
+    assert install(git_url(project), other_site) == install(wheel(project), site)
+    assert (other_site / "bin" / "meshfuse").read_bytes() == (site / "bin" / "meshfuse").read_bytes()
     shutil.rmtree(project)
     as_a_user = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "PATH": ""}}  # with no C compiler
 

@@ -2,6 +2,7 @@
 
 Recording
     definition.py   FusionDefinition, which ties the rest together
+    recorder.py     its methods that define
     fusion.py       a recorded definition; values.py and axes.py hold its values, steps and axes
     inputs.py       define_tensor and its kin
     ops/            each op: its checks, its result's type, and how PyTorch computes it

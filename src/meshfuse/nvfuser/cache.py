@@ -12,6 +12,7 @@ from meshfuse.nvfuser import printing
 from meshfuse.nvfuser.enums import DataType
 from meshfuse.nvfuser.executor import FusionExecutorCache
 from meshfuse.nvfuser.fusion import Fusion
+from meshfuse.nvfuser.recorder import Recorder
 
 _MAX_FUSIONS = 16384
 
@@ -112,11 +113,9 @@ class FusionCache(LRUCache):
 
 
 def _defined_by(source: str) -> Fusion:
-    from meshfuse.nvfuser.definition import FusionDefinition  # which imports this module
-
-    namespace: dict[str, Any] = {"FusionDefinition": FusionDefinition, "DataType": DataType}
+    namespace: dict[str, Any] = {"FusionDefinition": Recorder, "DataType": DataType}
     exec(source, namespace)
-    with FusionDefinition() as definition:
+    with Recorder() as definition:
         namespace["nvfuser_fusion"](definition)
     return definition.fusion
 

@@ -6,29 +6,22 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from meshfuse.nvfuser import inputs as defining
-from meshfuse.nvfuser import ops, printing, repro, schedule, validation
+from meshfuse.nvfuser import printing, repro, schedule, validation
 from meshfuse.nvfuser.cache import FusionCache
 from meshfuse.nvfuser.executor import Device, FusionExecutorCache, kernel_sources
 from meshfuse.nvfuser.fusion import Fusion, being_defined
 from meshfuse.nvfuser.left_out import schedules_by_hand
 from meshfuse.nvfuser.profiler import FusionProfile, PythonProfiler
-from meshfuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from meshfuse.nvfuser.registry import OPS
-from meshfuse.nvfuser.values import Scalar, TensorView
+from meshfuse.nvfuser.recorder import Recorder
 from meshfuse.report import Report
 
-_UNDEFINED = "Fusion does not exist! Use `with FusionDefinition() as fd: ...` to define a fusion."
 
-
-class FusionDefinition:
+class FusionDefinition(Recorder):
     """Define a fusion in a `with` block, or in the `definition` method of a subclass, and then `execute` it."""
 
     fec: FusionExecutorCache  # from the first execution on, or set by a cache
-    ops = ops
     sched = schedule
 
-    _fusion: Fusion | None = None
     _saved_inputs: list[repro.Example] | None = None
     _profiler = PythonProfiler()
     _debug_output: str | None = None
@@ -45,51 +38,16 @@ class FusionDefinition:
 
     def __enter__(self) -> Self:
         vars(self).pop("fec", None)
-        self._fusion = Fusion()
-        self._token = being_defined.set(self._fusion)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        being_defined.reset(self._token)
-        del self._token
+        return super().__enter__()
 
     def __repr__(self) -> str:
         return printing.source(self.fusion if self._fusion or hasattr(self, "fec") else Fusion())
 
     @property
     def fusion(self) -> Fusion:
-        if self._fusion is not None:
-            return self._fusion
-        if hasattr(self, "fec"):
+        if self._fusion is None and hasattr(self, "fec"):
             return self.fec.fusion()
-        raise NotImplementedError(_UNDEFINED)
-
-    # Defining
-
-    define_tensor = staticmethod(defining.define_tensor)
-    define_scalar = define_constant = staticmethod(defining.define_scalar)
-    define_vector = staticmethod(defining.define_vector)
-
-    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"from_pytorch() takes a torch.Tensor, not a {type(tensor).__name__}")
-        return self.define_tensor(
-            sizes=tensor.shape,
-            strides=tensor.stride(),
-            dtype=torch_dtype_to_nvfuser_dtype(tensor.dtype),
-            static_sizes=static_sizes,
-            is_cpu=tensor.is_cpu and tensor.dim() == 0,
-        )
-
-    def add_output(
-        self, output: TensorView, alias_input: Any = None, stride_order: Sequence[int] | None = None
-    ) -> None:
-        """With `alias_input`, the output is written to that input and not returned."""
-        if isinstance(alias_input, list | tuple):
-            alias_input, stride_order = None, alias_input
-        if stride_order and not isinstance(output, Scalar):
-            output = OPS["stride_order"](output, stride_order)
-        self.fusion.add_output(output, alias_input)
+        return super().fusion
 
     def inputs(self) -> list[int]:
         return [value.index for value in self.fusion.inputs()]
