@@ -18,7 +18,7 @@ PRELUDE = f"""
 import os, resource, signal, sys, types
 sys.modules["meshfuse"] = package = types.ModuleType("meshfuse")
 package.__path__ = [{str(Path(cache.__file__).parent)!r}]
-from meshfuse import cache
+from meshfuse.support import cache
 """
 
 
