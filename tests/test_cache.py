@@ -17,7 +17,7 @@ from meshfuse.support import cache
 PRELUDE = f"""
 import os, resource, signal, sys, types
 sys.modules["meshfuse"] = package = types.ModuleType("meshfuse")
-package.__path__ = [{str(Path(cache.__file__).parent)!r}]
+package.__path__ = [{str(Path(meshfuse.__file__).parent)!r}]
 from meshfuse.support import cache
 """
 
