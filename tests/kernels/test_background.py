@@ -35,7 +35,7 @@ def test_two_threads_can_be_inside_properties_that_read_each_other():
 
 
 def test_no_property_of_the_compiler_takes_a_lock():
-    layers = [Path(meshfuse.__file__).parent / layer for layer in ("graph", "kernel", "targets")]
+    layers = [Path(meshfuse.__file__).parent / layer for layer in ("graph", "kernel", "loops", "targets")]
     sources = {path: path.read_text() for layer in layers for path in layer.rglob("*.py")}
     spellings = "functools.cached_property", "from functools import cached_property"
     assert [path for path, text in sources.items() if any(spelling in text for spelling in spellings)] == []

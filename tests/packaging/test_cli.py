@@ -72,6 +72,6 @@ def test_nvfuser_passes_the_script_its_own_arguments(tmp_path):
     script = tmp_path / "a script.py"
     script.write_text("import sys, nvfuser\nprint(nvfuser.FusionDefinition.__module__, sys.argv[1:])\nsys.exit(3)\n")
     command = [sys.executable, "-m", "meshfuse", "nvfuser", script, "--version", "demo"]
-    environment = os.environ | {"PYTHONPATH": str(Path(cache.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(Path(cache.__file__).parents[2])}
     process = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (process.returncode, process.stdout) == (3, "meshfuse.nvfuser.definition ['--version', 'demo']\n")
