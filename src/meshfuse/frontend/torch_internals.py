@@ -98,6 +98,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def strided_storage_id(value: Any) -> int | None:
+    """The `storage_id` of a strided tensor, and None for anything else."""
+    return storage_id(value) if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """How often it has been written, which inference mode does not count."""
     return None if tensor.is_inference() else tensor._version

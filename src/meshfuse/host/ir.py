@@ -90,9 +90,8 @@ class Launch(Statement):
     sizes: tuple[Size, ...]
     arguments: tuple[Pointer | Number, ...]
     origins: tuple[Origin, ...]
-    boundaries: tuple[
-        tuple[int, str], ...
-    ]  # earlier launches that it reads from, counted from 0, and why they are apart
+    # Earlier launches that it reads from, counted from 0, and why they are apart.
+    boundaries: tuple[tuple[int, str], ...]
     overwrites: bool = False  # it writes to a tensor that had a value before
 
     @property

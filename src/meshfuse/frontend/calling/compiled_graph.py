@@ -27,7 +27,7 @@ class CompiledGraph:
     """A program, with its failures reported as our bugs and, if there is a plan for that, replayed as CUDA graphs."""
 
     run: Runner
-    graph: Graph  # what was compiled; it is not saved with the program
+    graph: Graph  # what was compiled; a variant or a loaded program has none
 
     def __init__(
         self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool, local: Graph | None = None
@@ -63,7 +63,6 @@ class CompiledGraph:
             replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))
         variant = CompiledGraph.__new__(CompiledGraph)
         variant.__setstate__((program, self._bugs, replay))
-        variant.graph = graph
         variant.wait()
         return variant
 

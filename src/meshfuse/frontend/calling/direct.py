@@ -129,7 +129,12 @@ def _with_autograd(
             context.maybe_clear_saved_tensors()  # so that the program frees each after its last use
             return tuple(run_backward(args))
 
-    apply = native_apply(Fused)
+    return applying(Fused, detached)
+
+
+def applying(function: type[torch.autograd.Function], detached: Sequence[int]) -> Runner:
+    """Calls an autograd function, with the arguments at those positions detached."""
+    apply = native_apply(function)
 
     def call(args: list[Any]) -> list[Any]:
         for position in detached:

@@ -9,12 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import ShardingError
 from meshfuse.frontend.calling.compiled_graph import CompiledGraph, reject_double_backward
-from meshfuse.frontend.calling.direct import counting_writes, without_autocast, without_grad
+from meshfuse.frontend.calling.direct import applying, counting_writes, without_autocast, without_grad
 from meshfuse.frontend.calling.overlap import any_overlap
 from meshfuse.frontend.mesh.compiler import MeshCompilation
 from meshfuse.frontend.mesh.equality import EqualityCheck
 from meshfuse.frontend.mesh.meshes import sharding_error
-from meshfuse.frontend.torch_internals import is_any_autocast_enabled, local_tensor, native_apply
+from meshfuse.frontend.torch_internals import is_any_autocast_enabled, local_tensor
 from meshfuse.frontend.tracing.convention import Runner
 from meshfuse.graph.ir import Input, Node
 from meshfuse.graph.symbolic import Size
@@ -136,14 +136,7 @@ def _with_autograd(call: _LocalCall, compilation: MeshCompilation, requires_grad
             context.maybe_clear_saved_tensors()  # so that the program frees each after its last use
             return tuple(call.backward(args, tangents, context.sizes))
 
-    apply = native_apply(OnMesh)
-
-    def run(args: list[Any]) -> list[Any]:
-        for position in detached:
-            args[position] = args[position].detach()
-        return apply(*args)
-
-    return run
+    return applying(OnMesh, detached)
 
 
 def _owners_of_saved_memory(compilation: MeshCompilation) -> tuple[list[int], list[int]]:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from meshfuse.frontend.aten.rules import known_equal
 from meshfuse.frontend.repairs import windows
 from meshfuse.frontend.repairs.windows import Functionalize
-from meshfuse.frontend.torch_internals import OpOverload, pytree
+from meshfuse.frontend.torch_internals import OpOverload, pytree, storage_id
 
 aten = torch.ops.aten
 
@@ -75,7 +75,7 @@ def _entries_run_at_once(args: Sequence[Any]) -> bool:
 
 
 def _storage(tensor: Any) -> int:
-    return torch._C._storage_address(getattr(tensor, "elem", tensor))  # type: ignore[attr-defined]
+    return storage_id(getattr(tensor, "elem", tensor))
 
 
 def _entry_by_entry(functionalize: Functionalize, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

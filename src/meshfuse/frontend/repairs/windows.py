@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.errors import MeshfuseError
 from meshfuse.frontend.aten.rules import aten, known_equal
+from meshfuse.frontend.torch_internals import strided_storage_id
 
 Functionalize = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
@@ -121,6 +122,4 @@ def keep_memory_of_arguments(module: fx.GraphModule) -> None:
 
 
 def _storage(node: fx.Node) -> int | None:
-    example = node.meta.get("example_value")
-    is_strided = isinstance(example, Tensor) and example.layout == torch.strided
-    return example.untyped_storage()._cdata if is_strided else None  # type: ignore[union-attr]
+    return strided_storage_id(node.meta.get("example_value"))

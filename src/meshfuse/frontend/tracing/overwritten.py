@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.frontend.torch_internals import OpOverload, storage_id
+from meshfuse.frontend.torch_internals import OpOverload, strided_storage_id
 
 aten = torch.ops.aten
 
@@ -19,6 +19,8 @@ def save_copies_of_overwritten_arguments(forward: fx.GraphModule, results: int) 
     """The forward returns that many results, and then what it saves."""
     graph, output = forward.graph, forward.graph.output_node()
     writes = [node for node in graph.nodes if isinstance(node.target, OpOverload) and node.target._schema.is_mutable]
+    if not writes:
+        return
     overwritten = {_storage(write.all_input_nodes[0]) for write in writes}
 
     @functools.cache
@@ -29,14 +31,13 @@ def save_copies_of_overwritten_arguments(forward: fx.GraphModule, results: int) 
         return _same_view(node, base, copy_of(base))
 
     returned: Any = output.args[0]
-    saved = [copy_of(node) if overwritten and _storage(node) in overwritten else node for node in returned[results:]]
+    saved = [copy_of(node) if _storage(node) in overwritten else node for node in returned[results:]]
     output.args = ((*returned[:results], *saved),)
     forward.recompile()
 
 
 def _storage(node: fx.Node) -> int | None:
-    value = node.meta.get("val")
-    return storage_id(value) if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+    return strided_storage_id(node.meta.get("val"))
 
 
 def _copy_of_argument(argument: fx.Node) -> fx.Node:

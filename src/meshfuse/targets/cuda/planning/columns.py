@@ -2,7 +2,6 @@
 
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
-from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.row_passes import passes_of
 from meshfuse.targets.cuda.planning.measures import (
@@ -11,6 +10,7 @@ from meshfuse.targets.cuda.planning.measures import (
     SHORTEST_PIECE,
     ceil_div,
     dividing,
+    loaded_bytes,
     power_of_two,
     state_bytes,
     unroll_for,
@@ -38,9 +38,7 @@ def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     length = extent_of(kernel.reduced)
     if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
         return None
-    load_bytes = (
-        sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses if isinstance(access, Load)) or 1
-    )
+    load_bytes = loaded_bytes(kernel) or 1
     widest = dividing(widest_lanes(kernel), _contiguous_columns(kernel))
     lanes = max(widest // 4, min(widest, 2))
     down = power_of_two(ceil_div(length, max(min(HELD_BYTES // (lanes * load_bytes), 32), 1)))

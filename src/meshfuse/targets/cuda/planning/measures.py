@@ -32,10 +32,14 @@ def dividing(lanes: int, extent: Size) -> int:
     return lanes
 
 
+def loaded_bytes(kernel: Kernel) -> int:
+    """What the dominant loads read for one element."""
+    return sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses if isinstance(access, Load))
+
+
 def loads_per_vector(kernel: Kernel, lanes: int) -> int:
     """In 16-byte accesses."""
-    element_bytes = sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses if isinstance(access, Load))
-    return max(ceil_div(element_bytes * lanes, VECTOR_BYTES), 1)
+    return max(ceil_div(loaded_bytes(kernel) * lanes, VECTOR_BYTES), 1)
 
 
 def element_bytes(kernel: Kernel) -> int:
