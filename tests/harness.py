@@ -1,6 +1,7 @@
 """Compiles a function for one of the targets, runs it, and compares it with eager."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,13 +14,18 @@ from meshfuse import targets
 from meshfuse.frontend.calling import warm_start
 from meshfuse.frontend.calling.compiler import Compiler
 from meshfuse.frontend.jit import graphs
-from meshfuse.targets.cpu import schedules as cpu_schedules
-from meshfuse.targets.cpu.native import Processor, host_processor
+from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Processor, host_processor
+from meshfuse.targets.cpu.planning import measures
 from meshfuse.targets.cpu.target import CpuTarget
 
 _AVX2 = Processor("haswell", "+avx,+avx2,+fma,+f16c")
 _PORTABLE = Processor("generic", "")
-_STAND_INS = {"shim": ShimTarget(), "avx2": CpuTarget(_AVX2), "portable": CpuTarget(_PORTABLE)}
+_STAND_INS = {
+    "shim": ShimTarget(),
+    "avx2": CpuTarget(_AVX2),
+    "portable": CpuTarget(_PORTABLE),
+    "non-temporal": CpuTarget(replace(host_processor(), last_cache_bytes=0)),
+}
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 AVX2 = pytest.param("avx2", marks=pytest.mark.skipif(not host_processor().has("avx2"), reason="needs AVX2"))
@@ -32,13 +38,15 @@ def device_of(target):
     return "cuda" if target == "cuda" else "cpu"
 
 
+@contextlib.contextmanager
 def generating_for(target):
     """Within this, CPU tensors are computed by the named target."""
-    if target == "non-temporal":  # the CPU, treating small results as it does those that overflow the cache
-        return mock.patch.multiple(cpu_schedules, NON_TEMPORAL_BYTES=0, PEELED_ROW=cpu_schedules.WIDEST_VECTOR)
-    if target not in _STAND_INS:
-        return contextlib.nullcontext()
-    return mock.patch.object(targets, "target_for", lambda device: _STAND_INS[target])
+    with contextlib.ExitStack() as stack:
+        if target in _STAND_INS:
+            stack.enter_context(mock.patch.object(targets, "target_for", lambda device: _STAND_INS[target]))
+        if target == "non-temporal":  # short rows too are peeled
+            stack.enter_context(mock.patch.object(measures, "PEELED_ROW", WIDEST_VECTOR))
+        yield
 
 
 def copy_to(device, tensor):

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from meshfuse import targets
-from meshfuse.targets.cuda.schedules import Gpu
+from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.target import CudaTarget
 
 PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"

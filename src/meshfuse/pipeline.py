@@ -1,13 +1,18 @@
-"""The compiler from one rank's graph to its program, one pass to a line. For how a rank gets it, see sharding/."""
+"""The whole compiler, one pass to a line: from graphs of primitives to a program that runs.
 
-from collections.abc import Callable
-from typing import TypeVar
+On a mesh, `plan_sharding` and `graphs_of_rank` come first, and `compile_graph` takes each graph that they leave.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from meshfuse.fusion.early_collectives import start_collectives_early
-from meshfuse.fusion.sweep import Fusion, fuse
+from meshfuse.fusion.steps import Fusion
+from meshfuse.fusion.sweep import fuse
 from meshfuse.fusion.temporaries import free_temporaries_early
-from meshfuse.graph.ir import Graph
-from meshfuse.graph.streams import loop_of
+from meshfuse.graph.ir import Graph, Node
+from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.verify import verify
 from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
@@ -23,65 +28,116 @@ from meshfuse.passes.nesting import reduce_rows_first
 from meshfuse.passes.padding import pad_matmuls
 from meshfuse.passes.simplify import simplify
 from meshfuse.passes.write_back import scatter_into_bases
-from meshfuse.program import Program
+from meshfuse.program import PlannedKernels, Program, plan_kernels
+from meshfuse.sharding.arg_reductions import expand_arg_reductions
 from meshfuse.sharding.collective_calls import adopt_functional_collectives
 from meshfuse.sharding.fused_all_reduce import fuse_all_reduces
+from meshfuse.sharding.joint import Constraints, JointGraph
+from meshfuse.sharding.partition import LocalGraphs, partition
+from meshfuse.sharding.plan import Plan as ShardingPlan
+from meshfuse.sharding.propagate import propagate
 from meshfuse.streams import form_stream_loops
 from meshfuse.support import progress
+from meshfuse.targets.target import Targets
 
-Stage = Graph | Fusion | HostProgram
-Before = TypeVar("Before", bound=Stage)
+Stage = Graph | JointGraph | ShardingPlan | Fusion | HostProgram | PlannedKernels
+Observer = Callable[[str, Stage], None]
 After = TypeVar("After", bound=Stage)
 
 
 class Passes:
     """Runs passes. What each makes is shown to `observe`, under the pass's name, and then verified."""
 
-    def __init__(self, observe: Callable[[str, Stage], None] | None) -> None:
+    def __init__(self, observe: Observer | None) -> None:
         self.observe = observe or (lambda name, stage: None)
 
-    def run(self, transform: Callable[[Before], After], before: Before) -> After:
-        after = transform(before)
-        self.observe(transform.__name__, after)
-        if isinstance(after, Graph) and after is not before:
-            verify(after)
-        elif isinstance(after, HostProgram):
-            host.verify(after)
+    def run(self, transform: Callable[..., After], before: Stage, *context: Any) -> After:
+        after = transform(before, *context)
+        if after is before and isinstance(after, Graph):
+            self.observe(transform.__name__, after)
+        else:
+            self.accept(transform.__name__, after)
         return after
+
+    def accept(self, name: str, stage: Stage) -> None:
+        self.observe(name, stage)
+        if isinstance(stage, Graph):
+            verify(stage)
+        elif isinstance(stage, HostProgram):
+            host.verify(stage)
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """Where every value of a program lives. It is the same on all ranks."""
+
+    forward: Graph  # with the values that it saves among its results
+    joint: JointGraph
+    constraints: Constraints
+    plan: ShardingPlan
+
+
+def plan_sharding(
+    forward: Graph,
+    backward: Graph | None,
+    join: Callable[[Graph, Graph | None], JointGraph],
+    constrain: Callable[[JointGraph], Constraints],
+    observe: Observer | None = None,
+) -> Sharded:
+    """The caller says how the two graphs `join`, and what placements the user's tensors `constrain` them to."""
+    passes = Passes(observe)
+
+    def prepared(graph: Graph) -> Graph:
+        passes.accept("graph", graph)
+        graph = passes.run(simplify, graph)
+        return passes.run(expand_arg_reductions, graph)
+
+    forward = prepared(forward)
+    joint = join(forward, backward and prepared(backward))
+    constraints = constrain(joint)
+    plan = passes.run(propagate, joint, constraints)
+    return Sharded(forward, joint, constraints, plan)
+
+
+def graphs_of_rank(sharded: Sharded, rank: int, zeroed: Collection[Node] = ()) -> LocalGraphs:
+    """`zeroed` are the nodes of the backward that only absent gradients reach."""
+    return partition(sharded.joint, sharded.plan, sharded.constraints, rank, zeroed)
 
 
 @progress.step("fusing")
-def compile_graph(graph: Graph, build: bool = True, observe: Callable[[str, Stage], None] | None = None) -> Program:
+def compile_graph(graph: Graph, targets: Targets, build: bool = True, observe: Observer | None = None) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched."""
     passes = Passes(observe)
-    passes.observe("graph", graph)
-    verify(graph)
+    passes.accept("graph", graph)
 
     graph = passes.run(adopt_functional_collectives, graph)
     graph = passes.run(simplify, graph)
     graph = passes.run(form_stream_loops, graph)
-    graph = passes.run(fuse_all_reduces, graph)
+    graph = passes.run(fuse_all_reduces, graph, targets)
 
-    fusion = _fuse(passes, graph)
+    fusion = _fuse(passes, graph, targets)
     graph = fusion.graph
-    bodies = {loop: _fuse(passes, loop.body) for loop in map(loop_of, graph.nodes) if loop}
 
-    program = build_host_program(fusion, bodies)  # not valid until the next pass has added its waits
+    program = build_host_program(fusion)  # not valid until the next pass has added its waits
     program = passes.run(wait_for_library_collectives, program)
     program = passes.run(batch_launches, program)
     program = passes.run(sink_waits, program)
     program = passes.run(copy_expiring_terms, program)
     program = passes.run(insert_frees, program)
-    return Program(program, capture_obstacle(graph), mutated_inputs(graph), build, graph)
+
+    kernels = passes.run(plan_kernels, program, targets)
+    return Program(program, kernels, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 
-def _fuse(passes: Passes, graph: Graph) -> Fusion:
+def _fuse(passes: Passes, graph: Graph, targets: Targets) -> Fusion:
     """The passes that the graph and the body of each loop go through on their own."""
-    graph = passes.run(pad_matmuls, graph)
+    graph = passes.run(pad_matmuls, graph, targets)
     graph = passes.run(reduce_rows_first, graph)
     graph = passes.run(scatter_into_bases, graph)
     graph = passes.run(plan_memory, graph)
 
     fusion = passes.run(fuse, graph)
     fusion = passes.run(free_temporaries_early, fusion)
-    return passes.run(start_collectives_early, fusion)
+    fusion = passes.run(start_collectives_early, fusion)
+    bodies = {loop: _fuse(passes, loop.body, targets) for loop in map(loop_of, graph.nodes) if loop}
+    return replace(fusion, bodies=bodies)

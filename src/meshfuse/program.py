@@ -4,22 +4,38 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from meshfuse import targets
 from meshfuse.graph.ir import Graph
 from meshfuse.host.emit import emit, kernel_variable
 from meshfuse.host.ir import Communicate, HostProgram, NamedKernel, walk
 from meshfuse.report import Report, make_report
 from meshfuse.runtime.profiling import named_in_profiles
 from meshfuse.support import progress
+from meshfuse.targets import installed_target
 from meshfuse.targets.batches import BatchLaunchers
 from meshfuse.targets.launch import Launchers
+from meshfuse.targets.target import Targets
 
 
-def _launchers(named: NamedKernel) -> Launchers:
-    target = targets.target_for(named.device)
-    if named.members:
-        return BatchLaunchers(named.name, named.kernel, target, named.members)
-    return Launchers(named.name, named.kernel, target)
+class PlannedKernels(tuple[Launchers, ...]):
+    def __str__(self) -> str:
+        return "\n".join(f"{each.name}: {each.schedule}" for each in self)
+
+
+def plan_kernels(host: HostProgram, targets: Targets) -> PlannedKernels:
+    """Each is planned when it is first needed, and again for each launch with other sizes."""
+
+    def launchers(named: NamedKernel) -> Launchers:
+        target = targets(named.device)
+        assert target is not None, f"a kernel was made for {named.device}"
+        if named.members:
+            return BatchLaunchers(named.name, named.kernel, target, named.members)
+        return Launchers(named.name, named.kernel, target)
+
+    return PlannedKernels(map(launchers, host.kernels))
+
+
+def _loaded(host: HostProgram, capture_obstacle: str | None, mutated_inputs: list[int]) -> "Program":
+    return Program(host, plan_kernels(host, installed_target), capture_obstacle, mutated_inputs)
 
 
 class Program:
@@ -28,6 +44,7 @@ class Program:
     def __init__(
         self,
         host: HostProgram,
+        launchers: PlannedKernels,
         capture_obstacle: str | None,
         mutated_inputs: list[int],
         build: bool = True,
@@ -35,8 +52,7 @@ class Program:
     ) -> None:
         """`graph` is what went into fusion. A program that is loaded from disk has none."""
         self.host, self.capture_obstacle, self.mutated_inputs = host, capture_obstacle, mutated_inputs
-        self.graph = graph
-        self.launchers = list(map(_launchers, host.kernels))
+        self.graph, self.launchers = graph, launchers
         self._builds = [each.build(each.typical) for each in self.launchers] if build else []
         emitted = emit(host)
         names: dict[str, Any] = dict(emitted.names)
@@ -48,7 +64,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         if any(isinstance(statement, Communicate) for statement in walk(self.host.statements)):
             raise pickle.PicklingError("in another process the same group's name may stand for other ranks")
-        return Program, (self.host, self.capture_obstacle, self.mutated_inputs)
+        return _loaded, (self.host, self.capture_obstacle, self.mutated_inputs)
 
     @progress.step("building kernels")
     def wait(self) -> None:

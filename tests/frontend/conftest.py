@@ -17,8 +17,8 @@ def programs(monkeypatch):
     """Every program that the front end has compiled so far, each with a count of its `runs`."""
     compiled, compile_graph = [], compiled_graph.compile_graph
 
-    def counting(graph, **options):
-        program = compile_graph(graph, **options)
+    def counting(*args, **options):
+        program = compile_graph(*args, **options)
         compiled.append(_Counted(program))
         return compiled[-1]
 

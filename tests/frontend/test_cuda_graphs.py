@@ -60,8 +60,8 @@ def device(request, monkeypatch, programs):
         imitate_graphs(monkeypatch)
         compile_graph = compiled_graph.compile_graph
 
-        def capturable(graph, **options):
-            program = compile_graph(graph, **options)
+        def capturable(*args, **options):
+            program = compile_graph(*args, **options)
             vars(program)["capture_obstacle"] = None
             return program
 

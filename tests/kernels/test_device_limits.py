@@ -15,7 +15,8 @@ from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import Symbol
 from meshfuse.kernel.specialize import with_sizes
 from meshfuse.pipeline import compile_graph
-from meshfuse.targets.cuda.schedules import Gpu
+from meshfuse.targets import installed_target
+from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.source import header
 from meshfuse.targets.cuda.target import CudaTarget
 from meshfuse.targets.launch import Launchers
@@ -78,7 +79,10 @@ def largest_kernel(kind, dtypes):
     )
     results = KINDS[kind](first, *(x + first.to(x.dtype) for x in others))
     graph = builder.finish([Output(result.stored(distinct=True).node) for result in results])
-    return max((named.kernel for named in compile_graph(graph, build=False).host.kernels), key=lambda k: len(k.scalars))
+    return max(
+        (named.kernel for named in compile_graph(graph, installed_target, build=False).host.kernels),
+        key=lambda k: len(k.scalars),
+    )
 
 
 def assert_fits(entry, plan, limits):
@@ -130,7 +134,9 @@ def test_the_headers_take_no_shared_memory_of_their_own():
 def test_a_cat_of_many_tensors_fits_the_arguments_of_a_launch():
     builder, type = Builder(), TensorType((3,), torch.float32, torch.device("cpu"))
     pieces = [Tensor(builder, builder.add(Input((1,), number), [], type)) for number in range(600)]
-    program = compile_graph(builder.finish([Output(builder.cat(pieces, 0).stored(distinct=True).node)]))
+    program = compile_graph(
+        builder.finish([Output(builder.cat(pieces, 0).stored(distinct=True).node)]), installed_target
+    )
     assert all(8 * len(named.kernel.buffers) < 4096 for named in program.host.kernels)
     assert torch.equal(program.run(list(torch.arange(1800.0).split(3)))[0], torch.arange(1800.0))
 

@@ -10,8 +10,8 @@ from harness import check, device_of, generating_for, on_devices, on_targets
 
 import meshfuse
 from meshfuse import targets
+from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.nvrtc import compile_cubin
-from meshfuse.targets.cuda.schedules import Gpu
 from meshfuse.targets.cuda.target import CudaTarget
 from meshfuse.targets.launch import Launchers
 

@@ -59,11 +59,12 @@ import numpy, torch
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import Input, Output, TensorType
 from meshfuse.pipeline import compile_graph
+from meshfuse.targets import installed_target
 
 torch.set_num_threads(2)
 builder, x = Builder(), torch.from_numpy(numpy.ones(1 << 20))
 doubled = Tensor(builder, builder.add(Input((1,), 0), [], TensorType((1 << 20,), x.dtype, x.device))) * 2
-assert (compile_graph(builder.finish([Output(doubled.stored().node)])).run([x])[0].numpy() == 2).all()
+assert (compile_graph(builder.finish([Output(doubled.stored().node)]), installed_target).run([x])[0].numpy() == 2).all()
 """
 
 

@@ -9,10 +9,12 @@ from sharded_programs import PROGRAMS, example, global_graphs
 
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.combiners import MAX, MIN, PRODUCT, SUM, Combiner
-from meshfuse.graph.factors import LIBRARY_RULES, Cut, operations
+from meshfuse.graph.factors import Cut, operations
 from meshfuse.graph.interpret import interpret
-from meshfuse.graph.ir import Call, Input, Output
+from meshfuse.graph.ir import Input, Output
 from meshfuse.graph.layout import dense_strides
+from meshfuse.graph.ops.attention import Attention
+from meshfuse.graph.ops.call import FACTOR_RULES, RunByPyTorch
 from meshfuse.graph.pieces import Span, rebuild_for_piece, take_piece
 from meshfuse.sharding.linearity import split_on_terms
 from meshfuse.sharding.placement import chunks
@@ -99,10 +101,11 @@ def test_pieces_add_up_to_the_whole(name):
 
 def test_every_library_rule_that_the_cpu_can_reach_is_checked():
     calls = [each for name in PROGRAMS for graph, _ in traced(name) for each in operations(graph)]
-    checked = {each.op.target for each in calls if isinstance(each.op, Call) and splits_of(each)}
-    for_gpus = {target for target in LIBRARY_RULES if "attention" in str(target) and "cpu" not in str(target)}
-    for_gpus |= {torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype}
-    assert set(LIBRARY_RULES) - for_gpus - checked == set()
+    cut = [each for each in calls if isinstance(each.op, RunByPyTorch) and splits_of(each)]
+    checked = {each.op.as_call(each.operands).target for each in cut}
+    matmuls = {getattr(torch.ops.aten, name).default for name in ("dot", "mv", "mm", "addmm", "bmm", "baddbmm")}
+    assert (set(FACTOR_RULES) | matmuls) - checked == set()
+    assert {each.op.is_backward for each in cut if isinstance(each.op, Attention)} == {False, True}
 
 
 @pytest.mark.parametrize("name", ["reductions", "product", "sum_of_products", "cat_and_pad", "norms"])

@@ -4,13 +4,14 @@ import pytest
 import torch
 from sharded_programs import global_graphs
 
-from meshfuse.graph.collectives import Team, collective_of
-from meshfuse.graph.ir import Call
+from meshfuse.graph.ops.attention import Attention
+from meshfuse.graph.ops.collective import Team, collective_of
 from meshfuse.pipeline import compile_graph
 from meshfuse.sharding.joint import Constraints, join
 from meshfuse.sharding.partition import partition
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.propagate import propagate
+from meshfuse.targets import installed_target
 
 aten = torch.ops.aten
 KERNELS = {
@@ -32,6 +33,6 @@ def test_sharded_heads_need_no_collective(kernel, rank, heads):
 
     for graph in (local.forward, local.backward):
         assert not any(map(collective_of, graph.nodes))
-        calls = [node for node in graph.nodes if isinstance(node.op, Call) and node.op.is_listed]
+        calls = [node for node in graph.nodes if isinstance(node.op, Attention)]
         assert [call.inputs[0].shape for call in calls] == ([(2, heads, 32, 16)] if heads else [])
-        assert len(compile_graph(graph, build=False).report().library_calls) == len(calls)
+        assert len(compile_graph(graph, installed_target, build=False).report().library_calls) == len(calls)

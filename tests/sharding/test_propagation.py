@@ -14,9 +14,9 @@ import torch
 from sharded_programs import PROGRAMS, example, global_graphs
 
 from meshfuse.frontend.aten import annotations
-from meshfuse.graph.collectives import Team
 from meshfuse.graph.combiners import SUM
 from meshfuse.graph.interpret import interpret
+from meshfuse.graph.ops.collective import Team
 from meshfuse.graph.verify import verify
 from meshfuse.sharding.joint import Constraints, join
 from meshfuse.sharding.partition import partition

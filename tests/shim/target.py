@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from meshfuse.support import cache
-from meshfuse.targets.cuda.schedules import Gpu
+from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.source import header
 from meshfuse.targets.cuda.target import CudaTarget
 

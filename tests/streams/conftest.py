@@ -14,8 +14,8 @@ def programs(monkeypatch):
         construct(program, *args, **kwargs)
         compiled.append(program)
 
-    def unrecorded(graph):
-        compile_graph(graph)
+    def unrecorded(*args):
+        compile_graph(*args)
         return compiled.pop()
 
     monkeypatch.setattr(checksums, "compile_graph", unrecorded)

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import meshfuse
 from meshfuse.collectives.channel import GroupChannel
-from meshfuse.graph.collectives import Collective, Team
+from meshfuse.graph.ops.collective import Collective, Team
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
 

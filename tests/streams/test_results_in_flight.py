@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from meshfuse.graph.collectives import Collective, Team
-from meshfuse.graph.ir import Origin
+from meshfuse.graph.ir import Origin, Role
+from meshfuse.graph.ops.collective import Collective, Team
 from meshfuse.host import ir as host
 from meshfuse.host.library_waits import wait_for_library_collectives
 
 X, Y = host.Ref("x"), host.Ref("y")
 OURS = host.Communicate(Collective("all_reduce", Team((0, 1), 0), "sum"), (X,), ("y",), "work", 4, Origin())
 COALESCED = host.Op(("_c10d_functional", "all_reduce_coalesced", "default"))
-PYTORCHS = host.Call("list", COALESCED, ([X],), {}, (X,), Origin(), True), host.Take("y", "list", (0,))
+PYTORCHS = host.Call("list", COALESCED, ([X],), {}, (X,), Origin(), Role.FALLBACK), host.Take("y", "list", (0,))
 KERNEL = host.Launch(0, (), (host.Pointer("y", 0, torch.float32),), (), ())
 COPY = host.Restride("y", (1,))
-CALL = host.Call("z", host.Op(("aten", "neg", "default")), (Y,), {}, (Y,), Origin(), True)
+CALL = host.Call("z", host.Op(("aten", "neg", "default")), (Y,), {}, (Y,), Origin(), Role.FALLBACK)
 
 
 def program_of(*statements):

@@ -12,6 +12,7 @@ from meshfuse.frontend.aten import to_graph
 from meshfuse.frontend.torch_internals import aot_config, aot_module_simplified, min_cut_rematerialization_partition
 from meshfuse.frontend.tracing.decompositions import decomposition_table
 from meshfuse.pipeline import compile_graph
+from meshfuse.targets import installed_target
 
 
 class _ReturningTuple(nn.Sequential):
@@ -25,7 +26,7 @@ def time_passes(device: torch.device, layers: int) -> dict[str, float]:
     def compile_and_time(module: fx.GraphModule, _inputs: Any) -> Any:
         gc.collect()  # tracing's garbage is not ours
         start = time.perf_counter()
-        program = compile_graph(to_graph(module), build=False)
+        program = compile_graph(to_graph(module), installed_target, build=False)
         for kernel in program.launchers:
             kernel.target.emit(kernel.name, kernel.typical)
         figures["seconds"] += time.perf_counter() - start

@@ -15,7 +15,7 @@ import torch
 
 from meshfuse.bench.backends import is_ours
 from meshfuse.support.version import VERSION
-from meshfuse.targets.cpu.native import host_processor
+from meshfuse.targets.cpu.machine import host_processor
 
 Figures = dict[str, float]
 Row = dict[str, Figures]  # by backend

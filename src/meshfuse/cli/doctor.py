@@ -12,7 +12,7 @@ import meshfuse
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.support import cache
 from meshfuse.targets import obstacle_to_kernels
-from meshfuse.targets.cpu.native import host_processor
+from meshfuse.targets.cpu.machine import host_processor
 
 
 def run(_options: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from meshfuse.collectives.direct import Transport, one_step_limit, transport_for
 from meshfuse.collectives.work import FINISHED
 from meshfuse.errors import CollectiveError
-from meshfuse.graph.collectives import Collective, Team
+from meshfuse.graph.ops.collective import Collective, Team
 
 # Handing a smaller message to another thread or stream takes longer than sending it.
 _LEAST_BACKGROUND_BYTES = 256 << 10

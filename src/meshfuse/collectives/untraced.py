@@ -3,10 +3,11 @@
 from types import FunctionType
 from typing import TypeVar
 
-import torch
+from meshfuse.support.torch_runtime import frame_evaluation
 
-_frames = torch._C._dynamo.eval_frame
-_SKIP_WITH_CALLEES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+_SKIP_WITH_CALLEES = frame_evaluation._FrameExecStrategy(
+    frame_evaluation._FrameAction.SKIP, frame_evaluation._FrameAction.SKIP
+)
 
 Class = TypeVar("Class", bound=type)
 
@@ -18,5 +19,5 @@ def untraced(cls: Class) -> Class:
     """
     for method in vars(cls).values():
         if isinstance(method, FunctionType):
-            _frames.set_code_exec_strategy(method.__code__, _SKIP_WITH_CALLEES)
+            frame_evaluation.set_code_exec_strategy(method.__code__, _SKIP_WITH_CALLEES)
     return cls

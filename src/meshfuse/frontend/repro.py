@@ -22,6 +22,7 @@ from meshfuse.frontend.torch_internals import (
     outside_tracing,
 )
 from meshfuse.pipeline import compile_graph
+from meshfuse.targets import installed_target
 
 _LARGEST_CONSTANT = 64  # elements; a larger one may be the user's data
 _SIZE_WITHOUT_EXAMPLE = 8
@@ -115,7 +116,7 @@ def replay(graph: Callable[..., Any], inputs: Callable[..., list[Any]], sizes: d
     with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
         traced_inputs = inputs(*[new_size_symbol(shape_env, size) for size in sizes.values()])
         module = make_fx(lambda *args: graph(*args), tracing_mode="real")(*traced_inputs)
-    program = compile_graph(to_graph(module))
+    program = compile_graph(to_graph(module), installed_target)
     program.wait()
 
     args = inputs(*sizes.values())

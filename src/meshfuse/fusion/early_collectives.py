@@ -5,10 +5,10 @@ In a backward pass that matmul makes a weight's gradient. With gathered weights 
 
 from dataclasses import replace
 
-from meshfuse.fusion.sweep import Fusion, Step
-from meshfuse.graph.collectives import collective_of
-from meshfuse.graph.ir import Call
-from meshfuse.graph.products import is_matmul
+from meshfuse.fusion.steps import Fusion, Step
+from meshfuse.graph.ir import Compound
+from meshfuse.graph.ops.collective import collective_of
+from meshfuse.graph.ops.matmul import is_matmul
 
 _MOST_STEPS_PASSED = 8
 
@@ -20,7 +20,7 @@ def start_collectives_early(fusion: Fusion) -> Fusion:
         # A fused all-reduce blocks, so it gains nothing.
         passed = _take_independent_work(steps, step) if collective and not collective.is_fused else []
         steps += [step, *passed]
-    return replace(fusion, steps=steps)
+    return replace(fusion, steps=tuple(steps))
 
 
 def _take_independent_work(steps: list[Step], collective: Step) -> list[Step]:
@@ -30,14 +30,14 @@ def _take_independent_work(steps: list[Step], collective: Step) -> list[Step]:
     passed: list[Step] = []
     for step in reversed(steps[-_MOST_STEPS_PASSED:]):
         op = step.nodes[0].op
-        if isinstance(op, Call) and not is_matmul(step.nodes[0]):
+        if isinstance(op, Compound) and not is_matmul(step.nodes[0]):
             break  # it may be another collective, or have an effect
         if step in needed:
             needed |= step.needs
             kept.insert(0, step)
             continue
         passed.insert(0, step)
-        if isinstance(op, Call):
+        if isinstance(op, Compound):
             steps[-len(kept) - len(passed) :] = kept
             return passed
     return []

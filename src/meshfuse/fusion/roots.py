@@ -5,7 +5,6 @@ A root need not reach memory. If all its users end up in its own kernel, its sto
 
 from dataclasses import dataclass, field
 
-from meshfuse.graph import primitives as P
 from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
 from meshfuse.graph.layout import MAX_INDEX_GROWTH, index_growth
 from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
@@ -50,14 +49,9 @@ def _spread(node: Node, operand: Node) -> float:
     return hint(node.numel) / max(hint(operand.numel), 1) if isinstance(node.op, Gather) else 1
 
 
-def _widens(node: Node) -> bool:
-    is_cast = isinstance(node.op, Pointwise) and node.op.primitive is P.cast
-    return is_cast and node.inputs[0].dtype.itemsize < node.dtype.itemsize
-
-
 def _before_widening(node: Node) -> Node:
     """The same value in fewer bytes, if that is computed too."""
-    source = node.inputs[0].base if _widens(node) else node
+    source = node.inputs[0].base if node.widens else node
     return source if source.inputs and source.numel == node.numel else node
 
 
@@ -91,7 +85,7 @@ class _Uses:
         for node in reversed(graph.nodes):
             for user in users[node] if node.type else ():
                 self.count[node] += self.count[user] if user.is_view else 1
-                last = self.last[user] if user.is_view or _widens(user) else self.time[user]
+                last = self.last[user] if user.is_view or user.widens else self.time[user]
                 self.last[node] = max(self.last[node], last)
                 spread = _spread(user, node) if user.type and node is user.inputs[0] else 1
                 self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))

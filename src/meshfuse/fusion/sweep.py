@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from meshfuse.fusion.merge import Memory, Refusal, merge, overwrites_safely
 from meshfuse.fusion.roots import choose_roots
+from meshfuse.fusion.steps import Fusion, Step
 from meshfuse.graph import ir
-from meshfuse.graph.ir import Call, Graph, Node, Origin, positions
+from meshfuse.graph.ir import Compound, Graph, Node, Origin, positions
 from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import hint
 from meshfuse.kernel.ir import Kernel, extent_of, footprint
@@ -22,36 +24,24 @@ _MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging the
 
 
 @dataclass(eq=False)
-class Step:
-    """A kernel, or else the single node of a call or of an allocation."""
+class Draft:
+    """A step that may still merge with others."""
 
     nodes: list[Node]
     kernel: Kernel | None
     time: int
     calls_before: int
-    needs: set[Step] = field(default_factory=set)
-    needed_by: set[Step] = field(default_factory=set)
-    merged_into: Step | None = None
-    boundaries: dict[Step, str] = field(default_factory=dict)  # why it is apart from each step that it reads from
+    needs: set[Draft] = field(default_factory=set)
+    needed_by: set[Draft] = field(default_factory=set)
+    merged_into: Draft | None = None
+    boundaries: dict[Draft, str] = field(default_factory=dict)  # why it is apart from each step that it reads from
 
     @property
-    def current(self) -> Step:
+    def current(self) -> Draft:
         step = self
         while step.merged_into:
             step = step.merged_into
         return step
-
-
-@dataclass(frozen=True)
-class Fusion:
-    graph: Graph
-    steps: list[Step]
-    placed: dict[Node, Placed]
-    owners: dict[Buffer, Node]  # the node that allocates each buffer's memory, or receives it
-    origins: dict[Node, list[Origin]]  # for each root, what was inlined into it
-
-    def __str__(self) -> str:
-        return "\n".join(str(step.kernel or step.nodes[0].origin.op) for step in self.steps)
 
 
 def fuse(graph: Graph) -> Fusion:
@@ -61,13 +51,13 @@ def fuse(graph: Graph) -> Fusion:
 class _Sweep:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.steps: list[Step] = []
+        self.steps: list[Draft] = []
         self.placed: dict[Node, Placed] = {}
         self.nodes: dict[Buffer, Node] = {}
         self.owners: dict[Buffer, Node] = {}
         self.aliased: dict[Node, list[Node]] = {}  # the owners that a call's results may be views of
-        self.producers: dict[Node, Step] = {}
-        self.readers: dict[Node, list[Step]] = defaultdict(list)  # by owner
+        self.producers: dict[Node, Draft] = {}
+        self.readers: dict[Node, list[Draft]] = defaultdict(list)  # by owner
         self.origins: dict[Node, list[Origin]] = {}
         self.calls = 0
         self.last_mutating_call = -1
@@ -76,7 +66,7 @@ class _Sweep:
     def run(self) -> Fusion:
         roots = choose_roots(self.graph)
         for node in self.graph.nodes:
-            if isinstance(node.op, Call):
+            if isinstance(node.op, Compound):
                 self._add_call(node)
             elif isinstance(node.op, ir.Input | ir.Constant | ir.Result | ir.HostScalar):
                 self._receive(node)
@@ -84,7 +74,7 @@ class _Sweep:
                 self._add_root(node)
         steps = sorted((step for step in self.steps if not step.merged_into), key=lambda step: step.time)
         self._drop_unread_stores(steps)
-        return Fusion(self.graph, [step for step in steps if step.nodes], self.placed, self.owners, self.origins)
+        return Fusion(self.graph, _finished(steps), self.placed, self.owners, self.origins)
 
     def _place(self, node: Node, place: Placed) -> None:
         self.placed[node], self.nodes[place.buffer] = place, node
@@ -118,8 +108,8 @@ class _Sweep:
             if source in self.aliased:
                 self.aliased[node] = self.aliased[source]
 
-    def _append(self, node: Node, kernel: Kernel | None, reads: list[Node]) -> Step:
-        step = Step([node], kernel, len(self.steps), self.calls)
+    def _append(self, node: Node, kernel: Kernel | None, reads: list[Node]) -> Draft:
+        step = Draft([node], kernel, len(self.steps), self.calls)
         needs = [self.producers[source] for source in reads if source in self.producers]
         if isinstance(node.op, ir.Write):
             needs += self.readers.pop(self._owner(node), [])
@@ -135,7 +125,7 @@ class _Sweep:
         return step
 
     def _add_call(self, node: Node) -> None:
-        assert isinstance(node.op, Call)
+        assert isinstance(node.op, Compound)
         operands = [operand.base for operand in node.inputs]
         step = self._append(node, None, operands)
         self.calls += 1
@@ -180,7 +170,7 @@ class _Sweep:
             pending += fresh
         return list(dict.fromkeys(node.origin for node in reversed(seen) if node.inputs and not node.is_view))
 
-    def _candidates(self, step: Step) -> list[Step]:
+    def _candidates(self, step: Draft) -> list[Draft]:
         """The kernels that made what this one reads, and then those that read the same, most bytes first."""
         assert step.kernel
         elements = hint(extent_of(step.kernel.axes))
@@ -197,7 +187,7 @@ class _Sweep:
                 neighbours += [r for r in recent if r.kernel and _is_made_from(load, r.kernel, step.kernel)]
         return [other for other in dict.fromkeys(producers + neighbours) if other.kernel and other is not step]
 
-    def _try_merge(self, earlier: Step, later: Step) -> None:
+    def _try_merge(self, earlier: Draft, later: Draft) -> None:
         assert earlier.kernel and later.kernel
         can_hoist = all(need is earlier or need.time < earlier.time for need in later.needs)
         can_sink = all(user is later or user.time > later.time for user in earlier.needed_by)
@@ -222,7 +212,7 @@ class _Sweep:
         kept.needs = (kept.needs | gone.needs) - {kept, gone}
         kept.needed_by = (kept.needed_by | gone.needed_by) - {kept, gone}
 
-    def _drop_unread_stores(self, steps: list[Step]) -> None:
+    def _drop_unread_stores(self, steps: list[Draft]) -> None:
         wanted = {result.base for result in self.graph.results}
         for step in reversed(steps):
             if step.kernel is None:
@@ -238,7 +228,20 @@ class _Sweep:
                 step.nodes = []
 
 
-def _device(step: Step) -> torch.device:
+def _finished(drafts: Sequence[Draft]) -> tuple[Step, ...]:
+    """Leaves out those that have nothing left to do."""
+    steps: dict[Draft, Step] = {}
+    for draft in drafts:
+        if draft.nodes:
+            needs = frozenset(steps[need] for need in draft.needs if need in steps)
+            boundaries = {
+                steps[other.current]: why for other, why in draft.boundaries.items() if other.current in steps
+            }
+            steps[draft] = Step(tuple(draft.nodes), draft.kernel, needs, boundaries)
+    return tuple(steps.values())
+
+
+def _device(step: Draft) -> torch.device:
     return step.nodes[0].device
 
 

@@ -12,8 +12,8 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, compute_dtype, representable, result_dtype
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.ir import (
-    Call,
     Cat,
+    Compound,
     Full,
     Graph,
     Input,
@@ -48,7 +48,7 @@ class Builder:
 
     def add(self, op: Op, inputs: Sequence[Node], type: TensorType | None) -> Node:
         key = (op, tuple(inputs), type)
-        distinct = isinstance(op, Call | Write) or (isinstance(op, Store) and (op.distinct or not inputs))
+        distinct = isinstance(op, Compound | Write) or (isinstance(op, Store) and (op.distinct or not inputs))
         if distinct or key not in self._made:
             self._made[key] = Node(*key, self.origin)
             self.nodes.append(self._made[key])
@@ -77,7 +77,7 @@ class Builder:
         needed.update(update.value for update in updates)
         for node in reversed(self.nodes):
             # An unused result stays, since its shape may be the only source of a data-dependent size.
-            if node in needed or isinstance(node.op, Input | Call | Result | Write):
+            if node in needed or isinstance(node.op, Input | Compound | Result | Write):
                 needed.add(node)
                 needed.update(node.inputs)
         nodes = tuple(node for node in self.nodes if node in needed)

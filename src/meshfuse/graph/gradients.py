@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, rewrite
-from meshfuse.graph.ir import Call, Graph, InMemory, Input, Node, Output, Pointwise, Result, Store
+from meshfuse.graph.ir import Compound, Graph, InMemory, Input, Node, Output, Pointwise, Result, Store
 
 
 def reached_only_by(graph: Graph, absent: Collection[Node], present: Collection[Node]) -> set[Node]:
@@ -39,7 +39,7 @@ def without_tangents(graph: Graph, tangents: Collection[int], absent: Collection
             return terms[0] if is_sum and len(terms) == 1 else None
         if isinstance(node.op, Input):
             builder.add(Input((), node.op.position), [], None)
-        if isinstance(node.op, Call):
+        if isinstance(node.op, Compound):
             return node if _only_makes_gradients(node, users) else None  # which leaves it out of the new graph
         if node.type is None:
             return node if isinstance(node.op, Result) and _only_makes_gradients(node.inputs[0], users) else None
@@ -51,7 +51,7 @@ def without_tangents(graph: Graph, tangents: Collection[int], absent: Collection
 
 
 def _only_makes_gradients(call: Node, users: dict[Node, list[Node]]) -> bool:
-    assert isinstance(call.op, Call)
+    assert isinstance(call.op, Compound)
     return not call.op.mutates and all(holds_gradient(x) or (x.type is None and not users[x]) for x in users[call])
 
 

@@ -1,28 +1,27 @@
 """Runs a graph op by op through PyTorch. It defines what each op means, and is the off switch of sharded programs."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import fx
 
 from meshfuse.graph import combiners
 from meshfuse.graph import primitives as P
-from meshfuse.graph.collectives import Collective
+from meshfuse.graph.factors import operation_of
 from meshfuse.graph.ir import (
-    Call,
     Cat,
     Check,
+    Compound,
     Constant,
     Full,
     Gather,
     Graph,
     HostScalar,
+    InMemory,
     Input,
     Iota,
     Node,
-    Operand,
     Output,
     Pointwise,
     Reduce,
@@ -31,10 +30,11 @@ from meshfuse.graph.ir import (
     Scatter,
     Shape,
     Store,
+    Stream,
     View,
+    Write,
 )
 from meshfuse.graph.layout import layout_of
-from meshfuse.graph.streams import Stream
 from meshfuse.graph.symbolic import (
     Atom,
     Axis,
@@ -48,8 +48,11 @@ from meshfuse.graph.symbolic import (
     substitute,
 )
 
+if TYPE_CHECKING:
+    from meshfuse.graph.ops.collective import Collective
+
 #: Carries out a collective, given its operands and the tensors that it must fill.
-Perform = Callable[[Collective, Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
+Perform = Callable[["Collective", Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
 
 _REDUCTIONS: dict[combiners.Combiner, Callable[..., torch.Tensor]] = {
     combiners.SUM: lambda x: x.sum(-1, dtype=x.dtype),
@@ -60,16 +63,32 @@ _REDUCTIONS: dict[combiners.Combiner, Callable[..., torch.Tensor]] = {
 
 
 def interpret(graph: Graph, arguments: Sequence[Any], perform: Perform | None = None) -> list[Any]:
-    """For a graph from before memory planning, which is still functional."""
-    return _Interpreter(graph, perform).run(arguments)
+    """For a graph from before memory planning."""
+    return Interpreter(graph, perform).run(arguments)
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(self, graph: Graph, perform: Perform | None) -> None:
-        self._graph, self._perform = graph, perform
+        self._graph, self.perform = graph, perform
         self._users = graph.users()
         self._values: dict[Node, Any] = {}
         self._symbols: dict[Atom, int] = {}
+
+    def inside(self, body: Graph, sizes: Iterable[tuple[Symbol, int]]) -> "Interpreter":
+        """An interpreter of a graph that sees our sizes, and these too."""
+        inner = Interpreter(body, self.perform)
+        inner._symbols = {**self._symbols, **dict(sizes)}
+        return inner
+
+    def view(self, whole: torch.Tensor, node: Node, offset: Size) -> torch.Tensor:
+        """The part of a tensor that has the shape and strides of `node`."""
+        assert isinstance(node.op, InMemory)
+        start = whole.storage_offset() + self.size(offset)
+        return whole.as_strided(self._shape(node.shape), self._shape(node.op.strides), start)
+
+    def empty_result(self, result: Node) -> torch.Tensor:
+        assert isinstance(result.op, Result)
+        return self._empty(result, result.op.strides)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         graph, values = self._graph, self._values
@@ -92,14 +111,8 @@ class _Interpreter:
 
     def _compute(self, node: Node, operands: list[Any]) -> Any:
         match node.op:
-            case Call(Collective() as collective):
-                assert self._perform is not None, "this graph communicates"
-                results = [self._empty(result, result.op.strides) for result in self._users[node]]  # type: ignore[attr-defined]
-                self._perform(collective, [operand.contiguous() for operand in operands], results)
-                return results
-            case Call(target, args, kwargs):
-                args, kwargs = fx.node.map_aggregate((args, kwargs), lambda value: self._argument(value, operands))
-                return target(*args, **kwargs)
+            case Compound() as op:
+                return op.reference(operation_of(node, self._users[node]), operands, self)
             case Result(path=path):
                 value = operands[0]
                 for subscript in path:
@@ -141,9 +154,9 @@ class _Interpreter:
                 return self._view(operands[0], index, shape)
             case Gather(index, wraps):
                 return operands[0][self._lookup(node, index, wraps, shape, operands[1:])]
-            case Scatter(index, wraps):
+            case Scatter(index, wraps) | Write(index=index, wraps=wraps):
                 base, values, *indices = operands
-                result = base.clone(memory_format=torch.contiguous_format)
+                result = base if isinstance(node.op, Write) else base.clone(memory_format=torch.contiguous_format)
                 result[self._lookup(node, index, wraps, list(values.shape), indices)] = values
                 return result
         raise AssertionError(f"{node.op} has no meaning here")
@@ -161,7 +174,7 @@ class _Interpreter:
         if 0 in shape:
             return source.new_empty(shape)
         if is_affine and min(strides, default=0) >= 0:
-            return source.as_strided(shape, strides, source.storage_offset() + self._size(offset))
+            return source.as_strided(shape, strides, source.storage_offset() + self.size(offset))
         return source[self._index(index, shape, source.device)]
 
     def _lookup(
@@ -185,7 +198,7 @@ class _Interpreter:
         def value(size: Size) -> Any:
             match size:
                 case _ if isinstance(size, int) or not size.varies:
-                    return self._size(size)
+                    return self.size(size)
                 case Axis():
                     return axis_value(size)
                 case Quotient(left, right):
@@ -196,15 +209,10 @@ class _Interpreter:
 
         return tuple(torch.as_tensor(value(entry), device=device).expand(shape) for entry in index)
 
-    def _argument(self, value: Any, operands: Sequence[Any]) -> Any:
-        if isinstance(value, Operand):
-            return operands[value.position]
-        return self._size(value) if isinstance(value, Expr) else value
-
     def _output(self, output: Output) -> Any:
         if isinstance(output.value, Node):
             return self._in_its_layout(output.value, self._values[output.value])
-        return self._size(output.value) if isinstance(output.value, Expr) else output.value
+        return self.size(output.value) if isinstance(output.value, Expr) else output.value
 
     def _in_its_layout(self, node: Node, value: Any) -> Any:
         layout = layout_of(node) if node.type else None
@@ -240,13 +248,13 @@ class _Interpreter:
                 self._symbols[leaf] = eval(leaf.source, {"math": math, **names})
         return substitute(size, self._symbols)
 
-    def _size(self, size: Size) -> int:
+    def size(self, size: Size) -> int:
         value = self._with_sizes(size)
         assert isinstance(value, int), f"nothing in the graph gives the size {size} its value"
         return value
 
     def _shape(self, shape: Shape) -> list[int]:
-        return [self._size(size) for size in shape]
+        return [self.size(size) for size in shape]
 
 
 def _reduce(reduction: Reduce, operands: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -9,14 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from meshfuse.graph.arithmetic import Number
 from meshfuse.graph.combiners import Combiner
-from meshfuse.graph.primitives import Primitive
-from meshfuse.graph.symbolic import Axis, Size, product
+from meshfuse.graph.primitives import Primitive, cast
+from meshfuse.graph.symbolic import Axis, Size, hint, product
+
+if TYPE_CHECKING:
+    from meshfuse.graph.factors import Factor, Operation
+    from meshfuse.graph.interpret import Interpreter
+    from meshfuse.graph.pieces import Pieces
 
 Shape = tuple[Size, ...]
 
@@ -136,6 +142,16 @@ class Scatter(Op):
 
 
 @dataclass(frozen=True)
+class Stream(Op):
+    """Its input, to be computed in `chunks` pieces along `dim`."""
+
+    dim: int
+    chunks: int
+    # Each rank spreads the cut through its own graph. Only if those are alike will they cut the same collectives.
+    ranks_are_alike: bool = True
+
+
+@dataclass(frozen=True)
 class InMemory(Op):
     strides: Shape  # empty if the value is not a tensor
 
@@ -169,23 +185,53 @@ class Write(InMemory):
     wraps: bool = False
 
 
+class Role(Enum):
+    """What a compound op is to the user, and so how a report lists it."""
+
+    LIBRARY = auto()  # a product, a convolution or attention
+    FALLBACK = auto()  # any other op that PyTorch runs
+    OURS = auto()  # something that the compiler added
+
+
 @dataclass(frozen=True)
-class Operand:
-    """Stands for a node's input in the arguments of a `Call`."""
+class Cost:
+    """The work of a compound op, at the sizes that were traced."""
 
-    position: int
+    multiplications: int
+    bytes: int
 
 
-@dataclass(frozen=True, eq=False)
-class Call(Op):
-    """A call into PyTorch. Its node has no type; `Result`s take its value apart. Calls keep their order."""
+class Compound(Op):
+    """An op that takes its operands in memory and runs as a step of its own. Each kind has a module in ops/.
 
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    Its node has no type: `Result`s take its value apart. It has one input for each use of a value. Compound ops
+    keep their order.
+    """
+
+    role: Role = Role.OURS
     aliases: bool = False  # a result may share memory with an operand
-    mutates: bool = False
-    is_listed: bool = True  # False for our own bookkeeping, which is no op of the user
+    mutates: bool = False  # it may overwrite its first operand, and nothing may move past it
+
+    @property
+    def is_random(self) -> bool:
+        """Whether every rank must run it whole, to keep torch's generators in step."""
+        return False
+
+    def factors(self, operation: Operation) -> Iterator[Factor]:
+        """The ways in which it can be cut."""
+        return iter(())
+
+    def for_piece(self, pieces: Pieces) -> list[Node]:
+        """Adds the nodes that compute one piece of each result."""
+        return pieces.zeros() if pieces.is_empty else pieces.computed_by(self)
+
+    def cost(self, operation: Operation) -> Cost:
+        tensors = (node for node in operation.operands + operation.results if node.type)
+        return Cost(0, sum(hint(node.numel) * node.dtype.itemsize for node in tensors))
+
+    def reference(self, operation: Operation, values: Sequence[Any], interpreter: Interpreter) -> Any:
+        """Its value, computed through PyTorch from the values of its operands."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -230,6 +276,12 @@ class Node:
     @property
     def is_view(self) -> bool:
         return isinstance(self.op, View | Reshape)
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is a cast to a dtype of more bytes."""
+        is_cast = isinstance(self.op, Pointwise) and self.op.primitive is cast
+        return is_cast and self.inputs[0].dtype.itemsize < self.dtype.itemsize
 
     @property
     def base(self) -> Node:
@@ -311,8 +363,8 @@ def _spell(op: Op, operands: Sequence[str]) -> str:
             return f"input({number})"
         case Store(strides):
             return f"store({listed}, strides={list(strides)})"
-        case Call(target):
-            return f"call {getattr(target, '__name__', target)}({listed})"
+        case Compound():
+            return f"{op}({listed})"
         case Result(path=path):
             return listed + "".join(f"[{step}]" for step in path)
     return f"{type(op).__name__.lower()}({listed})"

@@ -117,6 +117,19 @@ def layout_of(node: Node) -> Layout | None:
     return Layout(tuple(reversed(strides)), offset)
 
 
+def has_strides(node: Node, strides: Shape) -> bool:
+    """Whether it is in memory with these strides. Those of a dim of extent 1 do not matter."""
+    layout = layout_of(node)
+    return layout is not None and all(
+        extent == 1 or ours == wanted for extent, ours, wanted in zip(node.shape, layout.strides, strides)
+    )
+
+
+def is_dense(node: Node) -> bool:
+    """Whether it is in memory, row-major and with no gaps."""
+    return has_strides(node, dense_strides(node.shape))
+
+
 def scattered_dims(node: Node) -> dict[int, tuple[Axis | None, Size, Size]] | None:
     """For a scatter into a plain slice, each dim's (position in the values, start, step). Otherwise None."""
     assert isinstance(node.op, Scatter)

@@ -6,7 +6,8 @@ Such a call is given a distinct `Store` of each of those operands, which keeps t
 
 from typing import TypeVar
 
-from meshfuse.graph.ir import Call, Node, Result
+from meshfuse.graph.ir import Node, Result
+from meshfuse.graph.ops.call import Call
 
 _Tensor = TypeVar("_Tensor")
 

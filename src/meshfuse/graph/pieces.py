@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.combiners import SUM
-from meshfuse.graph.factors import Cut, Operation, Share, Split, aten
+from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import (
-    Call,
+    Compound,
+    Constant,
     Gather,
     Iota,
     Node,
@@ -81,6 +81,34 @@ def _quotient(dividend: Size, divisor: Size) -> Size:
     return quotient
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """What a compound op is given to compute one piece of its results."""
+
+    builder: Builder
+    operation: Operation  # on whole tensors
+    operands: Sequence[Node]  # the pieces that the cut asks for
+    results: Sequence[Piece]
+    types: Sequence[TensorType | None]  # of those pieces of the results
+    is_empty: bool  # its range of some factor has no elements, which many library kernels reject
+
+    def computed_by(self, op: Compound) -> list[Node]:
+        whole = self.builder.add(op, self.operands, None)
+        results = []
+        for result, type in zip(self.operation.results, self.types):
+            assert isinstance(result.op, Result)
+            strides = piece_strides(result.shape, result.op.strides, type.shape) if type else ()
+            results.append(self.builder.add(replace(result.op, strides=strides), [whole], type))
+        return results
+
+    def zeros(self) -> list[Node]:
+        """With None for each result that is no tensor."""
+        return [
+            _zeros(self.builder, type, in_memory=True) if type else self.builder.add(Constant((), None), [], None)
+            for type in self.types
+        ]
+
+
 def rebuild_for_piece(
     builder: Builder, operation: Operation, operands: Sequence[Node], splits: Sequence[tuple[Split, Span]]
 ) -> list[Node]:
@@ -91,8 +119,9 @@ def rebuild_for_piece(
         result.type and replace(result.type, shape=piece_shape(result.shape, piece))
         for result, piece in zip(operation.results, pieces)
     ]
-    if isinstance(operation.op, Call):
-        return _call(builder, operation, operands, types, pieces, is_empty=any(s.length == 0 for _, s in splits))
+    if isinstance(operation.op, Compound):
+        is_empty = any(span.length == 0 for _, span in splits)
+        return operation.op.for_piece(Pieces(builder, operation, operands, pieces, types, is_empty))
     if not splits:
         return [builder.add(operation.op, operands, node.type)]
 
@@ -129,7 +158,7 @@ def _zeros(builder: Builder, type: TensorType, in_memory: bool) -> Node:
     return (zeros.stored(distinct=True) if in_memory else zeros).node
 
 
-def _rows(piece: Piece, dim: int, extent: Size) -> Span | None:
+def looked_up_range(piece: Piece, dim: int, extent: Size) -> Span | None:
     """The range that a piece holds of a dim that is looked up, unless it holds it all."""
     for cut, span in piece.items():
         if cut.dim == dim:
@@ -138,7 +167,8 @@ def _rows(piece: Piece, dim: int, extent: Size) -> Span | None:
     return None
 
 
-def _number(like: Tensor, size: Size) -> Tensor:
+def size_beside(like: Tensor, size: Size) -> Tensor:
+    """A size as an int64 on the device of another tensor."""
     return like.builder.iota(size, (), like.device)
 
 
@@ -146,7 +176,7 @@ def _gather(node: Node, operands: list[Tensor], type: TensorType, source_piece: 
     assert isinstance(node.op, Gather)
     builder, index = operands[0].builder, _walking(node.op.index, node.shape, type.shape)
     for dim, extent in enumerate(node.inputs[0].shape):
-        if index[dim] == looked_up(0, extent) and (rows := _rows(source_piece, dim, extent)):
+        if index[dim] == looked_up(0, extent) and (rows := looked_up_range(source_piece, dim, extent)):
             break
     else:
         return builder.tensor(Gather(index, node.op.wraps), operands, type)
@@ -157,77 +187,11 @@ def _gather(node: Node, operands: list[Tensor], type: TensorType, source_piece: 
         shape = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
         source = builder.full(nothing, replace(source.type, shape=shape)).stored()
     if node.op.wraps:
-        wanted = wanted.unless(wanted < 0, wanted + _number(wanted, extent))
-    local = wanted - _number(wanted, rows.start)
-    is_ours = (local >= 0) & (local < _number(local, rows.length))
+        wanted = wanted.unless(wanted < 0, wanted + size_beside(wanted, extent))
+    local = wanted - size_beside(wanted, rows.start)
+    is_ours = (local >= 0) & (local < size_beside(local, rows.length))
     # An index outside the whole table is kept, and so fails in every piece.
-    is_valid = (wanted >= 0) & (wanted < _number(wanted, extent))
+    is_valid = (wanted >= 0) & (wanted < size_beside(wanted, extent))
     index = tuple(substitute(entry, {index[dim]: looked_up(0, source.shape[dim])}) for entry in index)
     found = builder.tensor(Gather(index, wraps=False), [source, local.where(is_ours, wanted.unless(is_valid, 0))], type)
     return found.where(is_ours, nothing)
-
-
-def _call(
-    builder: Builder,
-    operation: Operation,
-    operands: Sequence[Node],
-    types: Sequence[TensorType | None],
-    pieces: Sequence[Piece],
-    is_empty: bool,
-) -> list[Node]:
-    op = operation.op
-    assert isinstance(op, Call)
-    # Many library kernels reject an empty tensor. These two take one, and still have their addend to add.
-    if is_empty and op.target not in (aten.addmm.default, aten.baddbmm.default):
-        return [
-            _of_no_elements(builder, op, operands, result, type) if type else _none(builder, result)
-            for result, type in zip(operation.results, types)
-        ]
-    if op.target is aten.embedding_dense_backward.default and (rows := _rows(pieces[0], 0, op.args[2])):
-        return [_embedding_backward(*(Tensor(builder, operand) for operand in operands), op, rows).node]  # type: ignore[call-arg, arg-type]
-    if op.target is aten.convolution_backward.default and op.args[3] is not None:
-        op = replace(op, args=(*op.args[:3], [operands[0].shape[1]], *op.args[4:]))  # the bias's shape
-
-    call = builder.add(op, operands, None)
-    results = []
-    for result, type in zip(operation.results, types):
-        assert isinstance(result.op, Result)
-        strides = piece_strides(result.shape, result.op.strides, type.shape) if type else ()
-        results.append(builder.add(replace(result.op, strides=strides), [call], type))
-    return results
-
-
-def _of_no_elements(builder: Builder, op: Call, operands: Sequence[Node], result: Node, type: TensorType) -> Node:
-    """Zeros, except that a convolution with no input channels still has its bias, and the bias its gradient."""
-    assert isinstance(result.op, Result)
-    if 0 not in type.shape and op.target is aten.convolution.default and len(operands) == 3:
-        bias = Tensor(builder, operands[2])
-        return bias.reshape(bias.shape + (1,) * (len(type.shape) - 2)).expand(type.shape).stored().node
-    if 0 not in type.shape and op.target is aten.convolution_backward.default and result.op.path == (2,):
-        return bias_gradient(Tensor(builder, operands[0])).to(type.dtype).stored().node
-    return _zeros(builder, type, in_memory=True)
-
-
-def bias_gradient(grad: Tensor) -> Tensor:
-    """Of a convolution whose result has this gradient, in its accumulation type."""
-    return grad.widened().reduce(SUM, [0, *range(2, grad.rank)]).reshape((grad.shape[1],))
-
-
-def _nothing() -> None:
-    return None
-
-
-def _none(builder: Builder, result: Node) -> Node:
-    return builder.add(Result((), ()), [builder.add(Call(_nothing, (), {}, is_listed=False), [], None)], result.type)
-
-
-def _embedding_backward(grad: Tensor, indices: Tensor, op: Call, rows: Span) -> Tensor:
-    """Indices that belong to other pieces go to one extra row, which as the padding row is skipped."""
-    builder, indices = grad.builder, indices.to(torch.int64)
-    local = indices - _number(indices, rows.start)
-    is_ours = (local >= 0) & (local < _number(local, rows.length)) & indices.differs(_number(indices, op.args[3]))
-    local = local.where(is_ours, _number(local, rows.length)).stored()
-    op = replace(op, args=(*op.args[:2], rows.length + 1, rows.length, *op.args[4:]))
-    type = replace(grad.type, shape=(rows.length + 1, grad.shape[-1]))
-    table = builder.add(Result(dense_strides(type.shape), ()), [builder.add(op, [grad.node, local.node], None)], type)
-    return Tensor(builder, table).slice(0, 0, rows.length)

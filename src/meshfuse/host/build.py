@@ -1,21 +1,22 @@
 """Turns the steps that fusion leaves into a host program."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from meshfuse.fusion.sweep import Fusion, Step
+from meshfuse.fusion.steps import Fusion, Step
 from meshfuse.graph import ir as graph
-from meshfuse.graph.collectives import Collective
-from meshfuse.graph.ir import Node, Origin, Shape
+from meshfuse.graph.factors import operation_of
+from meshfuse.graph.ir import Compound, Node, Origin, Role, Shape
 from meshfuse.graph.layout import layout_of
-from meshfuse.graph.products import MATMULS
-from meshfuse.graph.streams import StreamLoop
-from meshfuse.graph.symbolic import Expr, larger, total
+from meshfuse.graph.ops import call as calls
+from meshfuse.graph.ops import loop as loops
+from meshfuse.graph.ops.collective import Collective
+from meshfuse.graph.symbolic import Expr
 from meshfuse.host.ir import (
     Allocate,
     Call,
@@ -38,17 +39,16 @@ from meshfuse.host.sizes import SizeBinder
 from meshfuse.kernel.canonical import canonicalize
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.verify import verify
 from meshfuse.passes.destinations import find_destinations, is_all_of_its_base
 
 _OPS_IN_A_NAME = 4
 _UNREMARKABLE_OPS = ("to_copy", "clone", "convert_element_type", "getitem", "view", "unsafe_view")
-# Their results are always dense and row-major.
-_PREDICTABLE_OPS = (*MATMULS, "aten.randint.low")
 
 
-def build_host_program(fusion: Fusion, bodies: Mapping[StreamLoop, Fusion]) -> HostProgram:
+def build_host_program(fusion: Fusion) -> HostProgram:
     """Each collective is followed at once by its wait."""
-    return _HostBuilder(fusion, bodies).build()
+    return _HostBuilder(fusion).build()
 
 
 def _kernel_name(origins: Sequence[Origin]) -> str:
@@ -62,8 +62,8 @@ def _kernel_name(origins: Sequence[Origin]) -> str:
 
 
 class _HostBuilder:
-    def __init__(self, fusion: Fusion, bodies: Mapping[StreamLoop, Fusion], unfilled: Collection[Node] = ()) -> None:
-        self.fusion, self.bodies = fusion, bodies
+    def __init__(self, fusion: Fusion, unfilled: Collection[Node] = ()) -> None:
+        self.fusion, self.bodies = fusion, fusion.bodies
         self.destinations = find_destinations(fusion.graph, unfilled)
         self.prefix = ""  # of every name
         self.statements: list[Statement] = []
@@ -76,7 +76,9 @@ class _HostBuilder:
         self.returned = set(fusion.graph.results)
         # A copy to or from a call has that call's origin, but the kernel does none of its work.
         self.called = {
-            node.origin for node in fusion.graph.nodes if isinstance(node.op, graph.Call) and node.op.is_listed
+            node.origin
+            for node in fusion.graph.nodes
+            if isinstance(node.op, Compound) and node.op.role is not Role.OURS
         }
 
     def build(self) -> HostProgram:
@@ -103,12 +105,12 @@ class _HostBuilder:
             return
         node = step.nodes[0]
         match node.op:
-            case graph.Call(Collective() as collective):
+            case Collective() as collective:
                 self._communicate(node, collective)
-            case graph.Call(StreamLoop() as loop):
+            case loops.Loop() as loop:
                 self._loop(node, loop)
-            case graph.Call() as call:
-                self._call(node, call)
+            case calls.RunByPyTorch() as op:
+                self._call(node, op.as_call(node.inputs))
             case _:
                 self._name(node)
 
@@ -166,12 +168,12 @@ class _HostBuilder:
         generated = tuple(origin for origin in origins if origin not in self.called)
         key = canonical.kernel, device
         if key not in self.kernels:
-            self.kernels[key] = len(self.kernels), NamedKernel(_kernel_name(generated), canonical.kernel, device)
-        boundaries = {
-            self.launch_numbers[other.current]: why
-            for other, why in step.boundaries.items()
-            if other.current in self.launch_numbers
-        }
+            self.kernels[key] = (
+                len(self.kernels),
+                NamedKernel(_kernel_name(generated), verify(canonical.kernel), device),
+            )
+        launched = self.launch_numbers
+        boundaries = {launched[other]: why for other, why in step.boundaries.items() if other in launched}
         self.launch_numbers[step] = len(self.launch_numbers)
         number, sizes = self.kernels[key][0], tuple(canonical.sizes)
         overwrites = any(isinstance(node.op, graph.Write) for node in step.nodes)
@@ -181,40 +183,43 @@ class _HostBuilder:
 
     def _communicate(self, node: Node, collective: Collective) -> None:
         results = self.users[node]
-        sent, received = (total(n.numel * n.dtype.itemsize for n in nodes) for nodes in (node.inputs, results))
+        nbytes = collective.travelling_bytes(operation_of(node, results))
         if collective.is_fused:
-            names, work, nbytes = tuple(map(self._fresh_name, results)), None, sent
+            names, work = tuple(map(self._fresh_name, results)), None
         else:
             names, work = tuple(map(self._name, results)), self._fresh_name(node)
-            nbytes = larger(sent, received) if collective.team.group else sent + received
         # A collective ignores shapes, so all of a tensor's memory needs no view.
         operands = tuple(Ref(self._name(x.base)) if is_all_of_its_base(x) else self._ref(x) for x in node.inputs)
         self.statements.append(Communicate(collective, operands, names, work, nbytes, node.origin))
         if work:
             self.statements.append(Wait(work, tuple(operand.name for operand in operands), names))
 
-    def _loop(self, node: Node, loop: StreamLoop) -> None:
+    def _loop(self, node: Node, loop: loops.Loop) -> None:
+        for kind, result in zip(loop.results, self.users[node]):
+            if isinstance(kind, loops.Carried):
+                self.names[result] = self._name(node.inputs[kind.initial])
         wholes = [self._name(whole) for whole in (*self.users[node], *node.inputs)]
         chunks = self.bodies[loop].graph.inputs
         arguments = tuple(
             Ref(whole) if offset is None else Ref(whole, (chunk.shape, self.bodies[loop].placed[chunk].strides, offset))
-            for whole, chunk, offset in zip(wholes, chunks, loop.offsets, strict=True)
+            for whole, chunk, offset in zip(wholes, chunks, loop.offsets)
         )
-        inner = _HostBuilder(self.bodies[loop], {}, unfilled=chunks[: len(self.users[node])])
-        inner.prefix, inner.kernels, inner.launch_numbers = "chunk_", self.kernels, self.launch_numbers
+        unfilled = [chunk for chunk, kind in zip(chunks, loop.results) if isinstance(kind, loops.Sliced)]
+        inner = _HostBuilder(self.bodies[loop], unfilled)
+        inner.prefix, inner.kernels, inner.launch_numbers = f"{self.prefix}chunk_", self.kernels, self.launch_numbers
         in_views = [size for ref in arguments if ref.view for size in (*ref.view[0], *ref.view[1], ref.view[2])]
-        self.sizes.bound |= {loop.NUMBER, loop.START, loop.length(loop.extent, loop.chunks)}
-        self.sizes.require([loop.extent, *in_views])
+        self.sizes.bound |= set(loop.chunks.symbols)
+        self.sizes.require([loop.chunks.extent, *in_views])
         inner.sizes.bound = set(self.sizes.bound)
         body = replace(inner.build(), kernels=())
-        self.statements.append(Loop(body, arguments, loop.extent, loop.chunks, loop.device, node.origin))
+        self.statements.append(Loop(body, arguments, loop.chunks, loop.device, node.origin))
 
-    def _call(self, node: Node, call: graph.Call) -> None:
+    def _call(self, node: Node, call: calls.Call) -> None:
         operands = tuple(self._ref(operand) for operand in node.inputs)
 
         def resolved(argument: Any) -> Any:
             self.sizes.require([argument] if isinstance(argument, Expr) else [])
-            return operands[argument.position] if isinstance(argument, graph.Operand) else argument
+            return operands[argument.position] if isinstance(argument, calls.Operand) else argument
 
         args, kwargs = fx.node.map_aggregate((call.args, call.kwargs), resolved)
         target = (
@@ -227,9 +232,7 @@ class _HostBuilder:
             out = self._ref(destination if destination.shape == product.shape else product)
             kwargs, operands = {**kwargs, "out": out}, (*operands, out)
         name = self._fresh_name(node)
-        self.statements.append(
-            Call(name, target, args, dict(kwargs), operands, node.origin, call.is_listed, call.mutates)
-        )
+        self.statements.append(Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates))
         for result, op in results:
             if op.path:
                 self.statements.append(Take(self._fresh_name(result), name, op.path))
@@ -238,6 +241,6 @@ class _HostBuilder:
         self.sizes.learn_from((result, self.names[result]) for result, _ in results)
         for result, op in results:
             is_used = self.users[result] or result in self.returned
-            if op.strides and is_used and str(target) not in _PREDICTABLE_OPS:
+            if op.strides and is_used and not call.has_dense_results:
                 self.sizes.require(op.strides)
                 self.statements.append(Restride(self.names[result], op.strides))

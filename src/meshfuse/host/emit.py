@@ -125,10 +125,15 @@ class _Emitter:
         *statements, _ = loop.body.statements  # it returns nothing
         for statement in statements:
             body += ["yield"] * isinstance(statement, Wait) + list(self.lines(statement))
-        yield "def chunk(number, start, length):"
+        chunks = loop.chunks
+        function = f"chunk{chunks.depth or ''}"
+        yield f"def {function}({', '.join(map(str, chunks.symbols))}):"
         yield from (f"    {line}" for line in body + ["yield"] * ("yield" not in body))
-        gpu = f", gpu={loop.device.index}" if loop.device.type == "cuda" else ""
-        yield f"for_chunks(chunk, {loop.extent}, {loop.chunks}{gpu})"
+        if chunks.depth:
+            yield f"yield from in_turn({function}, {chunks.extent}, {chunks.most})"
+        else:
+            gpu = f", gpu={loop.device.index}" if loop.device.type == "cuda" else ""
+            yield f"for_chunks({function}, {chunks.extent}, {chunks.most}{gpu})"
 
     def allocation(self, statement: Allocate) -> str:
         type = statement.type

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from meshfuse.graph.ir import Role
 from meshfuse.host.ir import Call, Communicate, HostProgram, Loop, Statement
 
 
@@ -23,5 +24,5 @@ def copy_expiring_terms(program: HostProgram) -> HostProgram:
 
 def _may_communicate(statement: Statement) -> bool:
     if isinstance(statement, Call):
-        return statement.is_listed and not str(statement.target).startswith("aten.")
+        return statement.role is not Role.OURS and not str(statement.target).startswith("aten.")
     return isinstance(statement, Communicate | Loop)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from meshfuse.graph.collectives import Collective
-from meshfuse.graph.ir import Origin, Shape, TensorType
+from meshfuse.graph.ir import Origin, Role, Shape, TensorType
+from meshfuse.graph.ops.collective import Collective
+from meshfuse.graph.ops.loop import Chunks
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
 
@@ -104,10 +105,10 @@ class Call(Statement):
     name: str
     target: Op | Any
     args: tuple[Any, ...]  # may hold `Ref`s and sizes at any depth
-    kwargs: dict[str, Any]
+    kwargs: Mapping[str, Any]
     operands: tuple[Ref, ...]
     origin: Origin
-    is_listed: bool
+    role: Role
     overwrites: bool = False
 
     @property
@@ -198,12 +199,11 @@ class Wait(Statement):
 
 @dataclass(frozen=True)
 class Loop(Statement):
-    """Runs `body` for each chunk of range(extent). On a GPU it forks worker streams first, and joins them last."""
+    """Runs `body` for each chunk. On a GPU it forks worker streams first, and joins them last."""
 
     body: HostProgram  # it launches the outer program's kernels, and sees its sizes
     arguments: tuple[Ref, ...]  # the body's, as one chunk's views
-    extent: Size
-    chunks: int
+    chunks: Chunks
     device: torch.device
     origin: Origin
 
@@ -237,7 +237,7 @@ class NamedKernel:
 @dataclass(frozen=True)
 class HostProgram:
     arguments: tuple[str, ...]
-    constants: dict[str, Any]
+    constants: Mapping[str, Any]
     kernels: tuple[NamedKernel, ...]
     statements: tuple[Statement, ...]
 
@@ -252,7 +252,9 @@ def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 def in_every_block(transform: Callable[[HostProgram], HostProgram], program: HostProgram) -> HostProgram:
     """Applies a pass to the body of each loop, and to the program around them."""
-    statements = (replace(s, body=transform(s.body)) if isinstance(s, Loop) else s for s in program.statements)
+    statements = (
+        replace(s, body=in_every_block(transform, s.body)) if isinstance(s, Loop) else s for s in program.statements
+    )
     return transform(replace(program, statements=tuple(statements)))
 
 

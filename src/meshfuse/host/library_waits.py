@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from meshfuse.graph.ir import Origin
+from meshfuse.graph.ir import Origin, Role
 from meshfuse.host.ir import WAIT_TENSOR, Call, HostProgram, InFlight, Ref, Restride, Statement
 
 
@@ -23,4 +23,4 @@ def wait_for_library_collectives(program: HostProgram) -> HostProgram:
 
 
 def _wait_for(name: str) -> Call:
-    return Call(f"{name}_filled", WAIT_TENSOR, (Ref(name),), {}, (Ref(name),), Origin(), is_listed=False)
+    return Call(f"{name}_filled", WAIT_TENSOR, (Ref(name),), {}, (Ref(name),), Origin(), Role.OURS)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from meshfuse.graph.symbolic import Size, Symbol, is_nonnegative, linear_parts
 from meshfuse.kernel.axes import in_memory_order, tidy
 from meshfuse.kernel.ir import Access, Kernel, Store
-from meshfuse.kernel.scalars import TRUE, Buffer, Load, Rewriter, Scalar
+from meshfuse.kernel.scalars import TRUE, Buffer, Load, Rewriter, Scalar, Space
 from meshfuse.kernel.specialize import with_sizes
 
 _KEPT_ALIGNMENT = 64  # bytes
@@ -34,7 +34,7 @@ def canonicalize(
         start = _start(access) if accesses[storage] == 1 or by_value else 0
         if (storage, start) not in renamed:
             name = f"{'out' if storage in written else 'in'}{len(renamed)}"
-            renamed[storage, start] = Buffer(name, access.buffer.dtype, by_value)
+            renamed[storage, start] = Buffer(name, access.buffer.dtype, Space.ARGUMENT if by_value else Space.GLOBAL)
             originals[renamed[storage, start]] = access.buffer, start
         return renamed[storage, start], access.offset - start
 
@@ -49,6 +49,7 @@ def canonicalize(
     kernel = replace(kernel, stores=tuple(map(move_store, kernel.stores)))
     symbols = {Symbol(f"n{number}", s.minimum, s.hint): s for number, s in enumerate(kernel.symbols)}
     names = {axis: f"{'r' if axis in kernel.reduced else 'i'}{number}" for number, axis in enumerate(kernel.axes)}
+    names |= {axis: f"e{number}" for number, axis in enumerate(kernel.inner_axes)}
     kernel = kernel.rewritten(with_sizes(kernel, {old: new for new, old in symbols.items()}, names))
     return Canonical(kernel, [originals[buffer] for buffer in kernel.buffers], [symbols[s] for s in kernel.symbols])
 

@@ -1,8 +1,10 @@
 """A kernel: axes, some of them reduced, and the stores that it makes. It says nothing of loops or threads.
 
 The parallel axes number the *rows*, and the reduced axes run along a row. A store is made once an element, once a
-row or once a column. A reduction runs along the rows, and its result is a per-row value for whatever follows; or
-else it runs down the columns, and only column stores may use it.
+row or once a column. The reductions form a tree of scopes, whose shape is the kernel's kind: see scopes.py.
+
+A reduction along the rows is a per-row value for whatever follows. One down the columns may be used only by column
+stores. An inner reduction runs over axes of its own, and is a value like any other.
 """
 
 from __future__ import annotations
@@ -40,6 +42,7 @@ from meshfuse.kernel.scalars import (
     looked_up_in,
     walk,
 )
+from meshfuse.kernel.scopes import Kind, Scope, scope_tree
 from meshfuse.support.concurrency import cached_property
 
 
@@ -148,7 +151,7 @@ class Kernel:
         extents = [
             atom.extent for index in self.indices for atom in atoms_of(index) if isinstance(atom, Axis | LookedUp)
         ]
-        sizes = [*(axis.extent for axis in self.axes), *self.indices, *extents]
+        sizes = [*(axis.extent for axis in (*self.axes, *self.inner_axes)), *self.indices, *extents]
         return list(dict.fromkeys(atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Symbol)))
 
     @cached_property
@@ -156,12 +159,32 @@ class Kernel:
         return [scalar for scalar in self.scalars if isinstance(scalar, Reduction)]
 
     @cached_property
+    def inner_axes(self) -> tuple[Axis, ...]:
+        """Those that only an inner reduction walks over."""
+        overs = (sorted(reduction.over, key=lambda axis: axis.key) for reduction in self.reductions)
+        return tuple(dict.fromkeys(axis for over in overs for axis in over if axis not in self.axes))
+
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        """Each after those inside it."""
+        return list(dict.fromkeys(scope for root in scope_tree(self.reductions) for scope in root.innermost_first()))
+
+    @cached_property
+    def kind(self) -> Kind:
+        if not self.reduced and not self.scopes:
+            return Kind.MAP
+        if any(not scope.over <= frozenset(self.axes) for scope in self.scopes):
+            return Kind.NESTED
+        return Kind.ROWS_AND_COLUMNS if self.column_reductions else Kind.ROWS
+
+    @cached_property
     def row_reductions(self) -> list[Reduction]:
         return [reduction for reduction in self.reductions if reduction.over == frozenset(self.reduced)]
 
     @cached_property
     def column_reductions(self) -> list[Reduction]:
-        return [reduction for reduction in self.reductions if reduction.over != frozenset(self.reduced)]
+        outer = (reduction for reduction in self.reductions if reduction.over <= frozenset(self.axes))
+        return [reduction for reduction in outer if reduction.over != frozenset(self.reduced)]
 
     @cached_property
     def element_stores(self) -> list[Store]:
@@ -182,7 +205,7 @@ class Kernel:
     def with_stores(self, stores: Sequence[Store]) -> Kernel:
         """The kernel that makes these stores, over the axes that they need."""
         kernel = replace(self, stores=tuple(stores))
-        overs = [reduction.over for reduction in kernel.reductions]
+        overs = [reduction.over for reduction in kernel.reductions if reduction.over <= frozenset(self.axes)]
         used = frozenset().union(*overs, *(store.axes for store in stores))
         reduced = frozenset(self.reduced) if frozenset(self.reduced) in overs else next(iter(overs), frozenset())
         axes = tuple(axis for axis in self.axes if axis in used)
@@ -211,7 +234,8 @@ def digits_of(index: Size) -> list[Axis]:
 
 
 def _lines(kernel: Kernel) -> Iterator[str]:
-    yield "for " + ", ".join(f"{axis} < {axis.extent}" for axis in kernel.axes) + ":"
+    every_axis = (*kernel.axes, *kernel.inner_axes)
+    yield "for " + ", ".join(f"{axis} < {axis.extent}" for axis in every_axis) + ":"
     names: dict[Scalar, str] = {}
 
     def spell_index(index: Size) -> str:
@@ -239,7 +263,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
                 name = str(dtype).removeprefix("torch.") if primitive.name == "cast" else primitive.name
                 text = f"{name}({operands})"
             case Reduction(combiner, _, over):
-                text = f"{combiner}({operands}) over " + ", ".join(str(a) for a in kernel.axes if a in over)
+                text = f"{combiner}({operands}) over " + ", ".join(str(a) for a in every_axis if a in over)
             case Checked(value, valid):
                 text = f"checked({names[value]}, {names[valid]})"
         names[scalar] = f"v{sum(name.startswith('v') for name in set(names.values()))}"

@@ -10,6 +10,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -25,11 +26,23 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakVa
 _interning_lock = fork_safe_lock()  # a weak dictionary's `setdefault` is not atomic
 
 
+class Space(Enum):
+    """Where a buffer lies."""
+
+    GLOBAL = auto()
+    SHARED = auto()  # by the threads of one CUDA block
+    ARGUMENT = auto()  # a single number on the host, passed instead of a pointer
+
+
 @dataclass(frozen=True)
 class Buffer:
     name: str
     dtype: torch.dtype
-    by_value: bool = False  # a single number on the host, passed instead of a pointer
+    space: Space = Space.GLOBAL
+
+    @property
+    def by_value(self) -> bool:
+        return self.space is Space.ARGUMENT
 
     def __repr__(self) -> str:
         return self.name
@@ -48,19 +61,29 @@ class _Interning(type):
 
 
 class Scalar(Arithmetic, metaclass=_Interning):
+    fields: tuple[Any, ...]
+    indices: tuple[Expr, ...]
+    children: tuple[Scalar, ...]
+    axes: frozenset[Axis]  # that it varies along
+    stage: int  # how many reductions, one after another, it has to wait for
+    depth: int
+
     def summarize(self, fields: tuple[Any, ...]) -> None:
-        self.fields = fields
+        """Derives the attributes above, once, before anything else sees the scalar."""
         flat = [item for field in fields for item in (field if isinstance(field, tuple) else (field,))]
-        self.indices: list[Expr] = [item for item in flat if isinstance(item, Expr)]
-        leaves = [leaf for index in self.indices for leaf in sorted(index.leaves, key=lambda leaf: leaf.key)]
-        self.children: list[Scalar] = [item for item in flat if isinstance(item, Scalar)]
-        self.children += [leaf.value for leaf in leaves if isinstance(leaf, LookedUp)]
-        #: The axes that it varies along.
-        self.axes: frozenset[Axis] = frozenset(leaf for leaf in leaves if isinstance(leaf, Axis))
-        self.axes = self.axes.union(*(child.axes for child in self.children))
-        #: How many reductions, one after another, it has to wait for.
-        self.stage: int = max((child.stage for child in self.children), default=0)
-        self.depth: int = 1 + max((child.depth for child in self.children), default=0)
+        indices = tuple(item for item in flat if isinstance(item, Expr))
+        leaves = [leaf for index in indices for leaf in sorted(index.leaves, key=lambda leaf: leaf.key)]
+        children = [item for item in flat if isinstance(item, Scalar)]
+        children += [leaf.value for leaf in leaves if isinstance(leaf, LookedUp)]
+        own_axes = frozenset(leaf for leaf in leaves if isinstance(leaf, Axis))
+        vars(self).update(
+            fields=fields,
+            indices=indices,
+            children=tuple(children),
+            axes=own_axes.union(*(child.axes for child in children)),
+            stage=max((child.stage for child in children), default=0),
+            depth=1 + max((child.depth for child in children), default=0),
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -86,8 +109,8 @@ def _spelled(field: Any) -> str:
             return field.fingerprint
         case Expr():
             return field.key
-        case Buffer(name, dtype, by_value):
-            return _spelled((name, dtype, by_value))
+        case Buffer(name, dtype, space):
+            return _spelled((name, dtype, space is Space.ARGUMENT))
         case tuple():
             return f"({','.join(map(_spelled, field))})"
         case frozenset():
@@ -95,13 +118,13 @@ def _spelled(field: Any) -> str:
     return repr(field)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Constant(Scalar):
     value: Number
     dtype: torch.dtype
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Position(Scalar):
     """An index, as an int64."""
 
@@ -109,30 +132,30 @@ class Position(Scalar):
     dtype = torch.int64
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class NonNegative(Scalar):
     index: Size
     dtype = torch.bool
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Apply(Scalar):
     primitive: Primitive
     operands: tuple[Scalar, ...]
     dtype: torch.dtype
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Load(Scalar):
     buffer: Buffer
     offset: Size
     mask: Scalar  # where false, memory is not touched
 
     def __post_init__(self) -> None:
-        self.dtype = self.buffer.dtype
+        vars(self).update(dtype=self.buffer.dtype)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Checked(Scalar):
     """`value` where it is `valid`. Elsewhere `instead`, and the kernel fails unless `mask` is false."""
 
@@ -143,10 +166,10 @@ class Checked(Scalar):
     message: str
 
     def __post_init__(self) -> None:
-        self.dtype = self.value.dtype
+        vars(self).update(dtype=self.value.dtype)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduction(Scalar):
     """The combined state of `operands` over the axes `over`. Only a `Part` uses it."""
 
@@ -156,18 +179,21 @@ class Reduction(Scalar):
 
     def summarize(self, fields: tuple[Any, ...]) -> None:
         super().summarize(fields)
-        self.axes -= self.over
-        self.stage += 1
-        self.dtypes = self.combiner.state_dtypes(tuple(operand.dtype for operand in self.operands))
+        vars(self).update(axes=self.axes - self.over, stage=self.stage + 1)
+
+    @cached_property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """Of the parts of its state."""
+        return self.combiner.state_dtypes(tuple(operand.dtype for operand in self.operands))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Part(Scalar):
     reduction: Reduction
     number: int
 
     def __post_init__(self) -> None:
-        self.dtype = self.reduction.dtypes[self.number]
+        vars(self).update(dtype=self.reduction.dtypes[self.number])
 
 
 class LookedUp(Atom):

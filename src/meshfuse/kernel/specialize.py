@@ -27,7 +27,8 @@ LARGEST_FACTOR = 64
 
 def with_sizes(kernel: Kernel, sizes: Mapping[Symbol, Size], names: Mapping[Axis, str] | None = None) -> Rewriter:
     """A rewriter that substitutes symbols everywhere, the extents of axes included."""
-    axes = {axis: Axis((names or {}).get(axis, axis.name), substitute(axis.extent, sizes)) for axis in kernel.axes}
+    every_axis, names = (*kernel.axes, *kernel.inner_axes), names or {}
+    axes = {axis: Axis(names.get(axis, axis.name), substitute(axis.extent, sizes)) for axis in every_axis}
     return Rewriter({**sizes, **axes})
 
 

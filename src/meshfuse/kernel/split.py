@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshfuse.graph.symbolic import Axis, Size
-from meshfuse.kernel.axes import coalesce
+from meshfuse.kernel.axes import coalesce, in_memory_order
 from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position, scalars_of
 from meshfuse.kernel.scalars import Buffer, Load, Part, Reduction, Rewriter, Scalar, load, walk
 
@@ -106,6 +106,21 @@ def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch
     rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
     scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
     return [coalesce(rows), coalesce(_reading(kernel, kernel.column_stores, saved))], scratch
+
+
+@functools.lru_cache(maxsize=256)
+def separate_scope(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch]:
+    """A kernel that stores the result of one innermost reduction, and the kernel that reads it back."""
+    scope = next(scope for scope in kernel.scopes if not scope.over <= frozenset(kernel.axes))
+    reduction, every_axis = scope.reductions[0], (*kernel.axes, *kernel.inner_axes)
+    parallel = tuple(axis for axis in every_axis if axis in reduction.axes)
+    reduced = tuple(axis for axis in every_axis if axis in scope.over)
+    offset, axes = flat_position(parallel), frozenset(parallel)
+    parts = [scalar for scalar in kernel.scalars if isinstance(scalar, Part) and scalar.reduction is reduction]
+    saved = [Store(Buffer(f"{prefix}inner{n}", part.dtype), offset, part, axes) for n, part in enumerate(parts)]
+    first = in_memory_order(Kernel((*parallel, *reduced), reduced, tuple(saved)))
+    scratch = tuple((store.buffer, extent_of(parallel)) for store in saved)
+    return [coalesce(first), coalesce(_reading(kernel, kernel.stores, saved))], scratch
 
 
 @functools.lru_cache(maxsize=256)

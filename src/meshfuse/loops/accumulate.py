@@ -7,7 +7,8 @@ import torch
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.scalars import Part, Reduction
-from meshfuse.loops.ir import Code, Value
+from meshfuse.loops.builder import Code
+from meshfuse.loops.ir import Value
 from meshfuse.loops.points import Point
 
 State = tuple[Value, ...]

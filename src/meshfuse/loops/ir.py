@@ -1,48 +1,28 @@
-"""The loop IR: statements on values that are single numbers or short vectors. Schedules build it; targets print it.
-
-The builder numbers values, and puts each in the outermost block that has its operands. So a schedule asks for what
-it needs where it needs it, and whatever does not depend on a loop is computed before the loop.
-"""
+"""The loop IR: statements on values that are single numbers or short vectors. Schedules build it; targets print it."""
 
 from __future__ import annotations
 
-import itertools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from meshfuse.graph import primitives as P
-from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
+from meshfuse.graph.arithmetic import Arithmetic, Number, result_dtype
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
-from meshfuse.kernel.interleave import interleaved_groups
-from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
+
+if TYPE_CHECKING:
+    from meshfuse.loops.builder import Code
 
 # Indices never overflow, and saying so lets a compiler fold them into addresses.
 index_add = Primitive("index_add", None, "{0} + {1}", "add nsw {T} {0}, {1}")
 index_mul = Primitive("index_mul", None, "{0} * {1}", "mul nsw {T} {0}, {1}")
 
-_ON_INTEGER_CONSTANTS: dict[Primitive, Callable[..., Any]] = {
-    P.add: operator.add,
-    P.sub: operator.sub,
-    P.mul: operator.mul,
-    P.eq: operator.eq,
-    P.lt: operator.lt,
-    P.le: operator.le,
-    P.cast: operator.pos,
-    P.bitcast: operator.pos,
-    index_add: operator.add,
-    index_mul: operator.mul,
-}
-_NEUTRAL_INTEGERS = {P.add: 0, P.sub: 0, P.mul: 1, P.div: 1, index_add: 0, index_mul: 1}
 
-
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Value(Arithmetic):
     code: Code
     name: str
@@ -69,7 +49,11 @@ class Array:
     dtype: torch.dtype
     lanes: int
     length: Size
-    shared_at: Value | None = None
+    shared_at: Value | None = None  # in bytes
+
+    @property
+    def is_shared(self) -> bool:
+        return self.shared_at is not None
 
 
 @dataclass(frozen=True)
@@ -99,9 +83,9 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Native:
-    """A line of the target's own language, with {0}, {1}, ... for the operands."""
+    """A pure expression in the target's own language, with {0}, {1}, ... for the operands."""
 
-    result: Value | None
+    result: Value
     template: str
     operands: tuple[Value, ...]
 
@@ -150,6 +134,55 @@ class Transpose:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Starts to bring into the cache what lies some bytes past a place. It never faults."""
+
+    place: Place
+    bytes_ahead: int = 0
+
+
+@dataclass(frozen=True)
+class Alias:
+    """From here on, a buffer of the shared space is the memory of an array."""
+
+    buffer: Buffer
+    array: Array
+
+
+class Among(Enum):
+    """The CUDA threads that meet at a barrier."""
+
+    BLOCK = auto()
+    CLUSTER = auto()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """All the threads wait for one another, and afterwards see what the others have put in shared memory."""
+
+    among: Among
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The value of the thread in this warp whose number is ours XOR `distance`. The whole warp takes part."""
+
+    result: Value
+    value: Value
+    distance: int
+
+
+@dataclass(frozen=True)
+class GetFromBlock:
+    """An element of a shared array, as another block of the cluster has it."""
+
+    result: Value
+    array: Array
+    index: Value
+    block: Value
+
+
+@dataclass(frozen=True)
 class Fail:
     """The kernel fails if any lane of `condition` holds."""
 
@@ -163,178 +196,26 @@ class Loop:
     start: Value
     stop: Value
     step: Value
-    body: list[Statement]
+    body: tuple[Statement, ...]
     unrolled: bool
 
 
 @dataclass(frozen=True)
 class If:
     condition: Value
-    body: list[Statement]
+    body: tuple[Statement, ...]
 
 
-Statement = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Fail | Loop | If
+OfAnyTarget = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Prefetch | Fail | Loop | If
+AmongThreads = Alias | Barrier | Exchange | GetFromBlock
+Statement = OfAnyTarget | AmongThreads
 
 
-@dataclass
-class _Block:
-    is_conditional: bool = False
-    is_rare: bool = False  # so nothing is moved out of it
-    statements: list[Statement] = field(default_factory=list)
-    known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
-
-
-class Code:
-    """Builds the body of one function. A target's subclass says which primitives it spells in other terms."""
-
-    def __init__(self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer]) -> None:
-        self.index_dtype, self.misaligned = index_dtype, misaligned
-        self.arrays: list[Array] = []
-        self.interleaved = {load: group for group in interleaved_groups(kernel.loads) for load in group}
-        self._blocks = [_Block()]
-        self._numbers = itertools.count()
-
-    @property
-    def body(self) -> list[Statement]:
-        return self._blocks[0].statements
-
-    def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
-        raise NotImplementedError
-
-    def argument(self, name: str, dtype: torch.dtype) -> Value:
-        """A size or a number that the launch passes in."""
-        return self._blocks[0].known.setdefault(("argument", name), Value(self, name, dtype))
-
-    def constant(self, number: Number, dtype: torch.dtype | None = None) -> Value:
-        dtype = dtype or self.index_dtype
-        number = representable(number, dtype)
-        return self._blocks[0].known.setdefault(
-            (repr(number), dtype), Value(self, repr(number), dtype, constant=number)
-        )
-
-    def apply(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
-        return (
-            self._folded(primitive, operands, dtype)
-            or self.expand(primitive, operands, dtype)
-            or self.compute(primitive, operands, dtype)
-        )
-
-    def compute(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value:
-        lanes = max(operand.lanes for operand in operands)
-        return self._define(Compute, (primitive, tuple(operands)), operands, dtype, lanes)
-
-    def _folded(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
-        constants = [operand.constant for operand in operands]
-        if primitive is P.where and constants[0] is not None:
-            return operands[1] if constants[0] else operands[2]
-        if operands[0].dtype.is_floating_point:
-            return None
-        if (
-            None not in constants
-            and primitive in _ON_INTEGER_CONSTANTS
-            and not (primitive is P.bitcast and dtype.is_floating_point)
-        ):
-            return (
-                self.constant(_ON_INTEGER_CONSTANTS[primitive](*constants), dtype)
-                if dtype.itemsize > 1 or dtype == torch.bool
-                else None
-            )
-        if primitive in _NEUTRAL_INTEGERS and constants[1] == _NEUTRAL_INTEGERS[primitive]:
-            return operands[0]
-        return None
-
-    def spread(self, value: Value, lanes: int) -> Value:
-        return value if value.lanes == lanes else self._define(Pick, (value,), [value], value.dtype, lanes)
-
-    def lanes_of(self, value: Value, first: int, count: int) -> Value:
-        return value if value.lanes == count else self._define(Pick, (value, first), [value], value.dtype, count)
-
-    def shuffle(self, sources: Sequence[Value], chosen: tuple[int, ...]) -> Value:
-        return self._define(Shuffle, (tuple(sources), chosen), sources, sources[0].dtype, len(chosen))
-
-    def lane_numbers(self, lanes: int) -> Value:
-        return self._define(Pick, (None,), [], self.index_dtype, lanes)
-
-    def native(self, template: str, operands: Sequence[Value], dtype: torch.dtype, lanes: int = 1) -> Value:
-        """A pure function of its operands."""
-        return self._define(Native, (template, tuple(operands)), operands, dtype, lanes)
-
-    def effect(self, template: str, *operands: Value, dtype: torch.dtype | None = None) -> Any:
-        """A native statement that must stay where it is."""
-        result = self._fresh(dtype, 1, len(self._blocks) - 1) if dtype else None
-        self.emit(Native(result, template, operands))
-        return result
-
-    def read(self, place: Place, lanes: int) -> Value:
-        # A condition around the read may be all that keeps it in bounds.
-        guarded = max((depth for depth, block in enumerate(self._blocks) if block.is_conditional), default=0)
-        operands = [place.offset] if place.mask is None else [place.offset, place.mask]
-        return self._define(Read, (place,), operands, place.buffer.dtype, lanes, guarded)
-
-    def array(self, dtype: torch.dtype, lanes: int, length: Size = 1, shared_at: Value | None = None) -> Array:
-        self.arrays.append(Array(f"array{len(self.arrays)}", dtype, lanes, length, shared_at))
-        return self.arrays[-1]
-
-    def get(self, array: Array, index: Value | None = None) -> Value:
-        result = self._fresh(array.dtype, array.lanes, len(self._blocks) - 1)
-        self.emit(Get(result, array, index or self.constant(0)))
-        return result
-
-    def set(self, array: Array, value: Value, index: Value | None = None) -> None:
-        self.emit(Set(array, index or self.constant(0), self.spread(value, array.lanes)))
-
-    def emit(self, statement: Statement) -> None:
-        self._blocks[-1].statements.append(statement)
-
-    @contextmanager
-    def loop(
-        self, start: Value | int, stop: Value | int, step: Value | int = 1, unrolled: bool = False
-    ) -> Iterator[Value]:
-        first, last, stride = (
-            bound if isinstance(bound, Value) else self.constant(bound) for bound in (start, stop, step)
-        )
-        has_fixed_steps = first.constant is not None and stride.constant is not None
-        if has_fixed_steps and (last - first).constant == stride.constant:  # a single step needs no loop
-            yield first
-            return
-        counter = self._fresh(self.index_dtype, 1, len(self._blocks))
-        self._blocks.append(_Block())
-        yield counter
-        body = self._blocks.pop().statements
-        if body:
-            self.emit(Loop(counter, first, last, stride, body, unrolled))
-
-    @contextmanager
-    def when(self, condition: Value | None, is_rare: bool = False) -> Iterator[None]:
-        if condition is None or condition.constant:
-            yield
-            return
-        self._blocks.append(_Block(is_conditional=True, is_rare=is_rare))
-        yield
-        body = self._blocks.pop().statements
-        if condition.constant is None and body:
-            self.emit(If(condition, body))
-
-    def _fresh(self, dtype: torch.dtype, lanes: int, depth: int) -> Value:
-        return Value(self, f"v{next(self._numbers)}", dtype, lanes, depth)
-
-    def _define(
-        self,
-        kind: Any,
-        fields: tuple[Any, ...],
-        operands: Sequence[Value],
-        dtype: torch.dtype,
-        lanes: int,
-        depth: int = 0,
-    ) -> Value:
-        depth = max([depth, *(operand.depth for operand in operands)])
-        if self._blocks[-1].is_rare:
-            depth = len(self._blocks) - 1
-        block, key = self._blocks[depth], (kind, fields, dtype, lanes)
-        if key not in block.known:
-            block.known[key] = self._fresh(dtype, lanes, depth)
-            block.statements.append(kind(block.known[key], *fields))
-        return block.known[key]
+def every_statement(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from every_statement(statement.body)
 
 
 def all_of(conditions: Sequence[Value | None]) -> Value | None:

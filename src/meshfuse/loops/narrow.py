@@ -9,7 +9,9 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import compute_dtype
 from meshfuse.graph.primitives import Primitive
-from meshfuse.loops.ir import Code, Value
+from meshfuse.loops.builder import Code
+from meshfuse.loops.ir import Value
+from meshfuse.support.torch_runtime import without_dispatch_modes
 
 _INFINITY_BITS = 0x7F800000
 
@@ -108,5 +110,5 @@ def overflowing(saturated: Value, value: Value, dtype: torch.dtype) -> Value:
 @functools.cache
 def _overflow_bits(dtype: torch.dtype) -> int:
     """Releases of torch differ: float8_e4m3fn overflows to NaN in some, and saturates in others."""
-    with torch._C._DisableTorchDispatch():
+    with without_dispatch_modes():
         return bits_of(torch.tensor(math.inf, device="cpu").to(dtype).float().item(), dtype)

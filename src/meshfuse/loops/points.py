@@ -41,7 +41,8 @@ from meshfuse.kernel.scalars import (
     looked_up_in,
     walk,
 )
-from meshfuse.loops.ir import Code, Fail, Place, Value, Write, all_of, index_add, index_mul
+from meshfuse.loops.builder import Code
+from meshfuse.loops.ir import Fail, Place, Value, Write, all_of, index_add, index_mul
 
 
 def lane_axis(lanes: int) -> Size:

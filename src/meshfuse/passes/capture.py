@@ -2,8 +2,9 @@
 
 import torch
 
-from meshfuse.graph.ir import Call, Graph, Input, Result, Write
-from meshfuse.graph.streams import loop_of
+from meshfuse.graph.ir import Compound, Graph, Input, Result, Role, Write
+from meshfuse.graph.ops.call import Call
+from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.symbolic import leaves_of
 
 _SYNCHRONIZING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
@@ -21,7 +22,7 @@ def capture_obstacle(graph: Graph) -> str | None:
             return f"the size of the result of {node.origin.op} depends on data"
         if (loop := loop_of(node)) and (obstacle := capture_obstacle(loop.body)):
             return obstacle
-        if isinstance(node.op, Call) and node.op.is_listed:
+        if isinstance(node.op, Call) and node.op.role is not Role.OURS:
             tags = getattr(node.op.target, "tags", _SYNCHRONIZING_TAGS)
             if any(tag in tags for tag in _SYNCHRONIZING_TAGS) and node.origin.op != "aten.index.Tensor":
                 return f"{node.origin.op} may wait for the device"
@@ -31,7 +32,7 @@ def capture_obstacle(graph: Graph) -> str | None:
             ):
                 return f"{node.origin.op} with a mask waits for the device"
         # Attention keeps its random state in small CPU tensors, which it reads only when there is dropout.
-        is_plumbing = all(isinstance(user.op, Call) and "attention" in user.origin.op for user in users[node])
+        is_plumbing = all(isinstance(user.op, Compound) and user.op.role is Role.LIBRARY for user in users[node])
         if node.type and node.device.type != "cuda" and not (is_plumbing and isinstance(node.op, Input | Result)):
             return f"it uses a tensor on the {node.device.type.upper()}"
     return None
@@ -40,6 +41,6 @@ def capture_obstacle(graph: Graph) -> str | None:
 def mutated_inputs(graph: Graph) -> list[int]:
     targets = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Write)]
     for node in graph.nodes:
-        if isinstance(node.op, Call) and node.op.mutates:
+        if isinstance(node.op, Compound) and node.op.mutates:
             targets += [operand.base for operand in node.inputs[:1]]
     return sorted({target.op.position for target in targets if isinstance(target.op, Input)})

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from meshfuse.graph.collectives import collective_of, is_dense
 from meshfuse.graph.ir import Graph, Node, Result, Store, Write, positions
-from meshfuse.graph.products import is_matmul
+from meshfuse.graph.layout import is_dense
+from meshfuse.graph.ops.collective import collective_of
+from meshfuse.graph.ops.matmul import Matmul
 
 
 def find_destinations(graph: Graph, unfilled: Collection[Node]) -> dict[Node, Node]:
@@ -54,4 +55,5 @@ def _is_ours(node: Node) -> bool:
 
 
 def _is_made_by_matmul(node: Node) -> bool:
-    return isinstance(node.op, Result) and is_matmul(node.inputs[0])
+    op = node.inputs[0].op if isinstance(node.op, Result) else None
+    return isinstance(op, Matmul) and op.result_dtype is None and len(node.shape) > 1

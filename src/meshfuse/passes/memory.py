@@ -8,10 +8,9 @@ from collections import Counter
 from dataclasses import replace
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.collectives import collective_of
 from meshfuse.graph.ir import (
-    Call,
     Cat,
+    Compound,
     Graph,
     InMemory,
     Input,
@@ -25,9 +24,11 @@ from meshfuse.graph.ir import (
     Write,
     positions,
 )
-from meshfuse.graph.layout import dense_strides, layout_of, scattered_dims
+from meshfuse.graph.layout import dense_strides, has_strides, layout_of, scattered_dims
+from meshfuse.graph.ops.call import RunByPyTorch
+from meshfuse.graph.ops.collective import Collective
+from meshfuse.graph.ops.loop import Loop
 from meshfuse.graph.overwritten import before_the_call
-from meshfuse.graph.streams import loop_of
 from meshfuse.graph.symbolic import Size
 
 # Each element of an inlined cat tests every piece, so a longer one is written piece by piece.
@@ -52,7 +53,7 @@ class _Lifetimes:
                 self.last_read[update.value] = math.inf
         for node in reversed(graph.nodes):
             is_computed_here = node in pinned or isinstance(node.op, Store | Reduce)
-            if isinstance(node.op, Call):
+            if isinstance(node.op, Compound):
                 is_computed_here = not node.op.aliases
             read_at = self.time[node] if is_computed_here else max(self.time[node], self.last_read[node])
             if node.is_view:  # taking it reads nothing
@@ -131,7 +132,7 @@ def _call_without_copies(graph: Graph) -> Graph:
 def _is_ours(node: Node) -> bool:
     """Whether it is a call's result that shares memory with no other value."""
     call = node.inputs[0] if isinstance(node.op, Result) else None
-    if call is None or not isinstance(call.op, Call) or loop_of(call) or collective_of(call):
+    if call is None or not isinstance(call.op, RunByPyTorch):
         return False
     return not call.op.aliases or before_the_call(node) is not None
 
@@ -163,9 +164,7 @@ def _call_on_inputs(graph: Graph) -> Graph:
 
 
 def _is_laid_out_as(node: Node, strides: Shape) -> bool:
-    return isinstance(node.op, InMemory) and all(
-        extent == 1 or ours == theirs for extent, ours, theirs in zip(node.shape, node.op.strides, strides)
-    )
+    return isinstance(node.op, InMemory) and has_strides(node, strides)
 
 
 def _write(builder: Builder, base: Node, operands: list[Node], index: tuple[Size, ...], wraps: bool = False) -> Node:
@@ -203,7 +202,7 @@ def _place_writes(graph: Graph) -> Graph:
                 if node.inputs[0] in overwriters and overwriters[node.inputs[0]] is overwriters[node]:
                     return inputs[0]
                 return _write(builder, inputs_now[overwriters[node]], inputs, positions(node.shape))
-            case Call() if (loop_of(node) or collective_of(node)) and any(x.base in overwriters for x in node.inputs):
+            case Loop() | Collective() if any(x.base in overwriters for x in node.inputs):
                 return builder.add(
                     node.op, [_laid_out_as_before(builder, *pair) for pair in zip(inputs, node.inputs)], None
                 )
@@ -241,7 +240,7 @@ def _expose_views(graph: Graph) -> Graph:
         return node if node.type is None or layout_of(node) else Tensor(builder, node).stored().node
 
     def expose_operands(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
-        if not isinstance(node.op, Call):
+        if not isinstance(node.op, Compound):
             return None
         return builder.add(node.op, [exposed(builder, operand) for operand in inputs], None)
 

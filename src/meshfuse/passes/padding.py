@@ -5,13 +5,14 @@ cuBLAS is several times slower on those. The copies are kernels like any other, 
 
 from dataclasses import replace
 
-from meshfuse import targets
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.ir import Call, Graph, Node, Operand, Result, Store
+from meshfuse.graph.factors import Operation, operations
+from meshfuse.graph.ir import Compound, Graph, Node, Result, Store
 from meshfuse.graph.layout import dense_strides, layout_of, memory_order
-from meshfuse.graph.products import is_matmul
+from meshfuse.graph.ops.matmul import Matmul
 from meshfuse.graph.symbolic import hint
+from meshfuse.targets.target import Targets
 
 _FEWEST_PRODUCTS = 10**9  # below which the launches of the copies cost more than is gained
 _PRODUCTS_PER_COPY = 300  # for each element that has to be copied
@@ -19,8 +20,8 @@ _PRODUCTS_PER_COPY = 300  # for each element that has to be copied
 Padding = tuple[int, int, int]  # to add to m, k and n
 
 
-def pad_matmuls(graph: Graph) -> Graph:
-    paddings = {node: padding for node in graph.nodes if any(padding := _padding_of(node))}
+def pad_matmuls(graph: Graph, targets: Targets) -> Graph:
+    paddings = {each.node: padding for each in operations(graph) if any(padding := _padding_of(each, targets))}
     if not paddings:
         return graph
     users, returned = graph.users(), {*graph.results, *(update.value for update in graph.updates)}
@@ -28,12 +29,14 @@ def pad_matmuls(graph: Graph) -> Graph:
     def needs_its_layout(node: Node) -> bool:
         """Whether anything but our kernels and the copies for padded matmuls reads it."""
         return node in returned or any(
-            needs_its_layout(user) if user.is_view else isinstance(user.op, Call) and not is_copied(node, user)
+            needs_its_layout(user) if user.is_view else isinstance(user.op, Compound) and not is_copied(node, user)
             for user in users[node]
         )
 
     def is_copied(operand: Node, call: Node) -> bool:
-        return call in paddings and any(_operand_paddings(call, paddings[call])[call.inputs.index(operand)])
+        if call not in paddings:
+            return False
+        return all(any(by) for x, by in zip(call.inputs, _operand_paddings(call, paddings[call])) if x is operand)
 
     copied = {operand.base for call in paddings for operand in call.inputs if is_copied(operand, call)}
 
@@ -61,21 +64,19 @@ def _is_column_major(operand: Node) -> bool:
     return layout is not None and layout.strides[-2] == 1 != layout.strides[-1]
 
 
-def _padding_of(node: Node) -> Padding:
-    call = node.op
-    if not isinstance(call, Call) or not is_matmul(node):
+def _padding_of(operation: Operation, targets: Targets) -> Padding:
+    if not isinstance(operation.op, Matmul):
         return 0, 0, 0
-    if list(call.args) != [Operand(position) for position in range(len(node.inputs))]:
-        return 0, 0, 0  # one tensor is two of its operands
-    left, right = node.inputs[-2:]
-    if left.dtype not in HALF_DTYPES or not targets.generates_for(left.device):
+    left, right = operation.operands[-2:]
+    target = targets(left.device) if left.dtype in HALF_DTYPES and len(right.shape) > 1 else None
+    if target is None:
         return 0, 0, 0
-    multiple = max(targets.target_for(left.device).matmul_alignment // left.dtype.itemsize, 1)
+    multiple = max(target.matmul_alignment // left.dtype.itemsize, 1)
     (m, k), n = left.shape[-2:], right.shape[-1]
     # Only an extent that some tensor is contiguous along decides where rows start.
     decides = _is_column_major(left), not _is_column_major(left) or _is_column_major(right), True
     dm, dk, dn = (-size % multiple if does and isinstance(size, int) else 0 for size, does in zip((m, k, n), decides))
-    products = hint(left.numel * n)
+    products = operation.op.cost(operation).multiplications
     copies = hint(left.numel) * bool(dm or dk) + hint(right.numel) * bool(dk or dn)
     copies += products // max(hint(k), 1) * bool(dm or dn)
     return (dm, dk, dn) if products >= max(_FEWEST_PRODUCTS, copies * _PRODUCTS_PER_COPY) else (0, 0, 0)

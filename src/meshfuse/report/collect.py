@@ -1,19 +1,17 @@
 """Reads the steps off a host program, and finds which step made what each one reads."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from meshfuse.graph.ir import Origin
+from meshfuse.graph.ir import Origin, Role
 from meshfuse.graph.symbolic import Size, hint
 from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Op, Ref, Statement, Take
 from meshfuse.report.steps import Boundary, CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
 from meshfuse.report.traffic import kernel_bytes
 from meshfuse.targets.launch import Launchers
 
-_LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention)(_\w*)?\.")
 _NEVER_FUSED: dict[type[Step], str] = {
     LibraryStep: "a library call is not fused",
     FallbackStep: "a fallback is not fused",
@@ -53,7 +51,7 @@ class _Collector:
                 case Loop(body, arguments):
                     for chunk, whole in zip(body.arguments, arguments):
                         self.writers[chunk] = self.writers[whole.name]
-                    self.visit(body.statements, statement.chunks)
+                    self.visit(body.statements, statement.chunks.most * (chunks or 1))
                     for inner in body.statements:  # the next loop uses the same names
                         for name in inner.defines:
                             self.writers.pop(name, None)
@@ -85,12 +83,12 @@ class _Collector:
     def _call(self, call: Call, chunks: int | None) -> None:
         out = call.kwargs.get("out")
         reads = [operand.name for operand in call.operands if operand is not out]
-        if not call.is_listed:
+        if call.role is Role.OURS:
             self.writers[call.name] = self._writers_of(reads)
             return
         name = str(call.target) if isinstance(call.target, Op) else call.origin.op
         self._add(
-            LibraryStep if _LIBRARY_OPS.match(name) else FallbackStep,
+            LibraryStep if call.role is Role.LIBRARY else FallbackStep,
             reads=reads,
             writes=[call.name, out.name] if isinstance(out, Ref) else [call.name],
             refusals={},

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from meshfuse.graph.ir import (
-    Call,
+    Compound,
     Full,
     Gather,
     Graph,
@@ -22,7 +22,7 @@ from meshfuse.graph.ir import (
     View,
     Write,
 )
-from meshfuse.graph.streams import loop_of
+from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
 from meshfuse.kernel.ir import Access, Kernel, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of
@@ -61,10 +61,10 @@ def eager_bytes(graph: Graph) -> Counter[Origin]:
     stored = {_value_of(result) for result in graph.results}
     views_read: dict[tuple[Origin, Node], dict[Node, int]] = defaultdict(dict)
     for node in graph.nodes:
-        if isinstance(node.op, Call):
+        if isinstance(node.op, Compound):
             stored.update(map(_value_of, node.inputs))
         if loop := loop_of(node):
-            moved.update({origin: count * loop.chunks for origin, count in eager_bytes(loop.body).items()})
+            moved.update({origin: count * loop.chunks.most for origin, count in eager_bytes(loop.body).items()})
         if isinstance(node.op, Write):
             stored.add(_value_of(node))
         for operand, elements in _reads(node):
@@ -99,7 +99,7 @@ def _value_of(node: Node) -> Node:
 
 def _reads(node: Node) -> Iterator[tuple[Node, int]]:
     """The operands that come from outside a node's op, each with how many of its elements are read."""
-    if node.is_view or isinstance(node.op, Call) or _copied_in_name_only(node):
+    if node.is_view or isinstance(node.op, Compound) or _copied_in_name_only(node):
         return
     for position, operand in enumerate(node.inputs):
         source = operand.base

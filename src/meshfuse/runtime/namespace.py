@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from meshfuse.runtime.workers import for_chunks
+from meshfuse.runtime.workers import for_chunks, in_turn
+from meshfuse.support import torch_runtime
 
-_guards: Any = torch._C._dynamo.guards
 _HUGE_PAGE = 2 << 20
 LARGE_ALLOCATION = 2 * _HUGE_PAGE
 
@@ -20,7 +20,7 @@ _madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 def empty_in_huge_pages(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Faulting a large tensor in, small page by small page, takes several times longer than computing it."""
-    tensor = _guards._empty_strided_cpu(shape, strides, dtype)
+    tensor = torch_runtime.empty_cpu(shape, strides, dtype)
     if sys.platform == "linux" and tensor.nbytes >= LARGE_ALLOCATION:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(
@@ -48,19 +48,20 @@ def on_device(index: int, run: Any, arguments: list[Any]) -> list[Any]:
         return run(arguments)
 
 
-#: The globals of every host program. These private allocators skip the dispatcher, and take a third of the time.
+#: The globals of every host program.
 NAMES: dict[str, Any] = {
     "torch": torch,
     "math": math,
     "inf": math.inf,
     "nan": math.nan,
-    "empty_cpu": _guards._empty_strided_cpu,
-    "empty_cuda": _guards._empty_strided_cuda,
+    "empty_cpu": torch_runtime.empty_cpu,
+    "empty_cuda": torch_runtime.empty_cuda,
     "empty_in_huge_pages": empty_in_huge_pages,
-    "view": _guards._reinterpret_tensor,
+    "view": torch_runtime.reinterpret_tensor,
     "alias": alias,
     "restrided": restrided,
     "for_chunks": for_chunks,
+    "in_turn": in_turn,
     "on_device": on_device,
-    "current_device": getattr(torch._C, "_cuda_getDevice", None),
+    "current_device": torch_runtime.current_device,
 }

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch.autograd import profiler
 
+from meshfuse.support.torch_runtime import record_op
 from meshfuse.targets.launch import Launcher, Launchers
 
 Runner = Callable[[list[Any]], list[Any]]
 
 # Unlike `record_function`, this makes an op, and the profiler credits a GPU kernel's time to the op that launched it.
-_record_op = torch._C._profiler._RecordFunctionFast
 
 
 class _RecordedLaunchers:
@@ -25,7 +24,7 @@ class _RecordedLaunchers:
         launch = self._launchers[sizes]
 
         def recorded(*arguments: Any) -> None:
-            with _record_op(self._launchers.name):
+            with record_op(self._launchers.name):
                 launch(*arguments)
 
         return recorded

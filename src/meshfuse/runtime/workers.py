@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-WORKERS = 2
+from meshfuse.graph.ops.loop import WORKERS, chunk_range
 
 Chunk = Callable[[int, int, int], Iterator[None]]  # of its number, its start and its length
 
@@ -35,10 +35,16 @@ def for_chunks(chunk: Chunk, extent: int, chunks: int, gpu: int | None = None) -
             caller.wait_stream(stream)
 
 
+def in_turn(chunk: Chunk, extent: int, chunks: int) -> Iterator[None]:
+    """The chunks of a loop inside another, one after another on the worker that reached it."""
+    count = min(chunks, extent)
+    for number in range(count):
+        yield from chunk(number, *chunk_range(number, count, extent))
+
+
 def _worker(chunk: Chunk, extent: int, count: int, first: int) -> Iterator[None]:
     for number in range(first, count, WORKERS):
-        start = extent * number // count
-        yield from chunk(number, start, extent * (number + 1) // count - start)
+        yield from chunk(number, *chunk_range(number, count, extent))
 
 
 def _take_turns(workers: list[Iterator[None]]) -> None:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from meshfuse.collectives.call import OPS
 from meshfuse.collectives.channel import find_group
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.collectives import Collective, Team, communicate, on_group
-from meshfuse.graph.ir import Call, Graph, Node, Result
+from meshfuse.graph.ir import Graph, Node, Result
 from meshfuse.graph.layout import dense_strides
+from meshfuse.graph.ops.call import Call
+from meshfuse.graph.ops.collective import Collective, Team, communicate, on_group
 from meshfuse.sharding.collective_sums import merge_all_reduces
 
 

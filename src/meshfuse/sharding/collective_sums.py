@@ -8,8 +8,8 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.collectives import Collective, collective_of, on_group
 from meshfuse.graph.ir import Graph, Node, Pointwise, Result, Store
+from meshfuse.graph.ops.collective import Collective, collective_of, on_group
 from meshfuse.sharding.linearity import only_moves
 
 

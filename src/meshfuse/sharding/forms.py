@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.collectives import collective_of, is_dense
-from meshfuse.graph.ir import Call, Graph, InMemory, Node, Shape
-from meshfuse.graph.layout import dense_strides, layout_of, memory_order
+from meshfuse.graph.ir import Graph, InMemory, Node, Shape
+from meshfuse.graph.layout import dense_strides, has_strides, is_dense, memory_order
+from meshfuse.graph.ops.collective import Collective, collective_of
 from meshfuse.sharding.costs import cost
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Plan, common_share
@@ -23,13 +23,6 @@ def dim_order(strides: Shape) -> list[int]:
 def strides_like(strides: Shape, shape: Shape) -> Shape:
     """A piece has no gaps, and its dims lie in memory in the same order as those of the whole."""
     return dense_strides(shape, dim_order(strides))
-
-
-def has_strides(node: Node, strides: Shape) -> bool:
-    layout = layout_of(node)
-    return layout is not None and all(
-        extent == 1 or ours == wanted for extent, ours, wanted in zip(node.shape, layout.strides, strides)
-    )
 
 
 class Forms:
@@ -75,10 +68,9 @@ class Forms:
         """The finished graph, in which a collective that only the lack of a rule made necessary says so."""
 
         def explained(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
-            if node not in self._reasons or not isinstance(node.op, Call):
+            if node not in self._reasons or not isinstance(node.op, Collective):
                 return None
-            collective = replace(node.op.target, reason=self._reasons[node])
-            return builder.add(replace(node.op, target=collective), inputs, None)
+            return builder.add(replace(node.op, reason=self._reasons[node]), inputs, None)
 
         return rewrite(graph, explained) if self._reasons else graph
 

@@ -11,20 +11,20 @@ from dataclasses import replace
 from meshfuse.collectives.channel import can_show
 from meshfuse.collectives.reductions import FLOATS
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.collectives import collective_of, communicate
-from meshfuse.graph.ir import Call, Graph, Node, Result
+from meshfuse.graph.ir import Compound, Graph, Node, Result
+from meshfuse.graph.ops.collective import collective_of, communicate
 from meshfuse.graph.symbolic import hint
-from meshfuse.targets import generates_for
+from meshfuse.targets.target import Targets
 
 
-def fuse_all_reduces(graph: Graph) -> Graph:
-    candidates = [node for node in graph.nodes if _is_small_sum(node)]
+def fuse_all_reduces(graph: Graph, targets: Targets) -> Graph:
+    candidates = [node for node in graph.nodes if _is_small_sum(node, targets)]
     if not candidates:
         return graph
     read_by_kernels = {
         operand.base
         for node in graph.nodes
-        if not node.is_view and not isinstance(node.op, Call)
+        if not node.is_view and not isinstance(node.op, Compound)
         for operand in node.inputs
     }
     users = graph.users()
@@ -45,10 +45,10 @@ def fuse_all_reduces(graph: Graph) -> Graph:
     return rewrite(graph, fuse)
 
 
-def _is_small_sum(node: Node) -> bool:
+def _is_small_sum(node: Node, targets: Targets) -> bool:
     collective = collective_of(node)
     if collective is None or (collective.kind, collective.reduction) != ("all_reduce", "sum"):
         return False
     x = node.inputs[0]
     nbytes = hint(x.numel) * x.dtype.itemsize
-    return x.dtype in FLOATS and generates_for(x.device) and can_show(collective, x.device, nbytes)
+    return x.dtype in FLOATS and targets(x.device) is not None and can_show(collective, x.device, nbytes)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder
-from meshfuse.graph.ir import Graph, InMemory, Input, Node, Op, Output, Pointwise, Shape, Store
-from meshfuse.graph.streams import Stream
+from meshfuse.graph.ir import Graph, InMemory, Input, Node, Op, Output, Pointwise, Shape, Store, Stream
 from meshfuse.graph.symbolic import Expr, Size
 from meshfuse.sharding.placement import Mesh, Sharding
 

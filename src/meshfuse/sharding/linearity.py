@@ -8,8 +8,7 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.combiners import MAX, MIN, SUM, Combiner, Simple
 from meshfuse.graph.factors import Operation, Share, Split
-from meshfuse.graph.ir import Cat, Full, Node, Pointwise, Reduce, Reshape, Store, View
-from meshfuse.graph.streams import Stream
+from meshfuse.graph.ir import Cat, Full, Node, Pointwise, Reduce, Reshape, Store, Stream, View
 from meshfuse.sharding.placement import AVERAGE
 
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.gradients import zeros_for_gradient
-from meshfuse.graph.ir import Graph, InMemory, Input, Node, Output, Shape, Store, TensorType, Update
-from meshfuse.graph.layout import layout_of
+from meshfuse.graph.ir import Compound, Graph, InMemory, Input, Node, Output, Shape, Store, Stream, TensorType, Update
+from meshfuse.graph.layout import has_strides, layout_of
 from meshfuse.graph.pieces import rebuild_for_piece
-from meshfuse.graph.streams import Stream
 from meshfuse.graph.symbolic import Size
-from meshfuse.sharding.forms import Forms, has_strides, strides_like
+from meshfuse.sharding.forms import Forms, strides_like
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, returned, strides_of
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.plan import Plan, Step
@@ -101,7 +100,7 @@ class _LocalGraph:
                     piece = zeros_for_gradient(self._builder, piece) or piece
                 if has_wide_terms(result, self._made_in[result]):
                     self._forms.define_from_wide_terms(result, piece)
-                elif step.operation.is_random and result.type:
+                elif isinstance(step.operation.op, Compound) and step.operation.op.is_random and result.type:
                     self._forms.define(result, self._from_first_rank(result, piece))
                 else:
                     self._forms.define(result, piece)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from meshfuse.graph import primitives as P
-from meshfuse.graph.collectives import Team
 from meshfuse.graph.combiners import Combiner, Simple
 from meshfuse.graph.factors import Cut, Share
 from meshfuse.graph.ir import Shape
+from meshfuse.graph.ops.collective import Team
 from meshfuse.graph.pieces import Piece, Span, piece_from, piece_shape
 from meshfuse.graph.symbolic import exact_quotient
 

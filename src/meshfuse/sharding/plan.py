@@ -101,6 +101,14 @@ class Plan:
         self.made_in.update({result: step.result(number) for number, result in enumerate(step.operation.results)})
         return step
 
+    def __str__(self) -> str:
+        """Each op, with the ranks that run it and what each has of its results."""
+        return "\n".join(
+            f"{step.operation.node.origin.op or step.operation.op} on {list(step.mesh.ranks)}: "
+            + ", ".join(str(list(step.result(number).shares)) for number in range(len(step.operation.results)))
+            for step in self.forward.steps + self.backward.steps
+        )
+
 
 def common_share(shardings: Sequence[Sharding], axis: int) -> Share:
     """The share that they all have, or else the whole tensor, from which any other is a local slice."""

@@ -1,7 +1,7 @@
 """Decides where every value of a joint graph lives, from the few placements that the user gave."""
 
 from meshfuse.graph.factors import Operation, operations
-from meshfuse.graph.ir import Call, Graph, Input, Node
+from meshfuse.graph.ir import Compound, Graph, Input, Node
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, returned
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Phase, Plan, Step, common_share
@@ -62,7 +62,7 @@ class _Propagation:
                 return Step.placed(operation, asked.reduced() if is_gradient else asked)
             case Saved():
                 return Step.placed(operation, self._saved(node.inputs[0]))
-            case Call(mutates=True) if operation.operands and operation.operands[0].type:
+            case Compound(mutates=True) if operation.operands and operation.operands[0].type:
                 # It writes to the piece that is there, so all else must follow that.
                 written = self.plan.made_in[operation.operands[0]]
                 return Step.following(operation, written)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
-from meshfuse.graph.ir import Call, Input, Node
+from meshfuse.graph.ir import Compound, Input, Node
 from meshfuse.graph.symbolic import hint
 from meshfuse.sharding.costs import size_in_bytes
 from meshfuse.sharding.joint import Annotation, Saved, argument_behind
@@ -50,10 +50,10 @@ def _is_fixed(operation: Operation) -> bool:
             return True
         case Saved():
             return argument_behind(operation.operands[0]) is not None
-        case Call(mutates=mutates):
+        case Compound() as op:
             # Every rank draws, so that the generators stay in step, and any rank may need a number.
             gives_a_number = not operation.factors and not all(result.type for result in operation.results)
-            return mutates or operation.is_random or gives_a_number
+            return op.mutates or op.is_random or gives_a_number
     return False
 
 

@@ -6,7 +6,7 @@ import torch
 
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split, operation_of
-from meshfuse.graph.ir import Call, Gather, Graph, Node, Reduce
+from meshfuse.graph.ir import Compound, Gather, Graph, Node, Reduce
 from meshfuse.sharding.costs import axis_cost, cost
 from meshfuse.sharding.joint import Annotation, Constraints, argument_behind, returned
 from meshfuse.sharding.linearity import rounds_terms, split_on_terms
@@ -77,7 +77,7 @@ class Push:
     def _next_in_line(self, node: Node) -> Node | None:
         """Its only user, unless that will make a choice of its own."""
         users = self._users[node]
-        return users[0] if len(users) == 1 and not isinstance(users[0].op, Call | Annotation) else None
+        return users[0] if len(users) == 1 and not isinstance(users[0].op, Compound | Annotation) else None
 
     def _shares(self, step: Step, axis: int) -> list[Share]:
         """What the operands are now. One that comes from another mesh can arrive in any form."""
@@ -101,7 +101,7 @@ class Push:
         return has_one_use and not has_wide_terms(node, self._plan.made_in[node])
 
     def _may_run_on_terms(self, operation: Operation, combiner: Combiner) -> bool:
-        if isinstance(operation.op, Call):
+        if isinstance(operation.op, Compound):
             return False
         return not rounds_terms(operation.node, combiner) or self._takes_only_products(operation)
 
@@ -111,7 +111,7 @@ class Push:
 
     def _note_products(self, step: Step) -> None:
         operation = step.operation
-        if isinstance(operation.op, Call):
+        if isinstance(operation.op, Compound):
             self._products.update(node for node in operation.results if node.type and node.dtype == torch.bfloat16)
         elif self._takes_only_products(operation) and not isinstance(operation.op, Reduce | Gather):
             self._products.add(operation.node)

@@ -8,11 +8,11 @@ partial      all-reduce   reduce-scatter   all-reduce, if to another kind of par
 
 from dataclasses import dataclass, replace
 
-from meshfuse.graph import collectives
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Share
 from meshfuse.graph.ir import Shape
+from meshfuse.graph.ops import collective as collectives
 from meshfuse.graph.pieces import Piece, Span, piece_shape
 from meshfuse.graph.symbolic import Size, exact_quotient, product, total
 from meshfuse.sharding.placement import AVERAGE, Sharding, are_disjoint

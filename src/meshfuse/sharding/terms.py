@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from meshfuse.graph.builder import Tensor
-from meshfuse.graph.collectives import Team
 from meshfuse.graph.combiners import MAX, MIN, SUM, Combiner, Simple
 from meshfuse.graph.ir import Shape
+from meshfuse.graph.ops.collective import Team
 from meshfuse.sharding.placement import AVERAGE
 
 # Gloo or NCCL cannot reduce these.

@@ -13,10 +13,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from meshfuse.graph import collectives
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.ir import Shape, TensorType
+from meshfuse.graph.ops import collective as collectives
 from meshfuse.graph.pieces import Span
 from meshfuse.graph.symbolic import hint
 from meshfuse.sharding.placement import Sharding, chunks

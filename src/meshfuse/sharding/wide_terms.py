@@ -10,22 +10,17 @@ import torch
 
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.factors import Operation, Split, aten
-from meshfuse.graph.ir import Call, Node, Operand, Result
+from meshfuse.graph.factors import Operation, Split
+from meshfuse.graph.ir import Node, Result
 from meshfuse.graph.layout import layout_of
-from meshfuse.graph.pieces import Span, bias_gradient, rebuild_for_piece
+from meshfuse.graph.ops.call import Call, aten
+from meshfuse.graph.ops.library import bias_gradient
+from meshfuse.graph.ops.matmul import Matmul
+from meshfuse.graph.pieces import Span, rebuild_for_piece
 from meshfuse.sharding.forms import strides_like
 from meshfuse.sharding.placement import Sharding
 
 Splits = Sequence[tuple[Split, Span]]
-
-# On CUDA these read 16-bit operands and return their float32 accumulator.
-_WITH_A_WIDE_RESULT = {
-    aten.mm.default: aten.mm.dtype,
-    aten.addmm.default: aten.mm.dtype,
-    aten.bmm.default: aten.bmm.dtype,
-    aten.baddbmm.default: aten.bmm.dtype,
-}
 
 
 def has_wide_terms(node: Node, sharding: Sharding) -> bool:
@@ -33,20 +28,18 @@ def has_wide_terms(node: Node, sharding: Sharding) -> bool:
     if not (sharding.is_partial and isinstance(node.op, Result) and node.dtype in HALF_DTYPES):
         return False
     call = node.inputs[0].op
-    assert isinstance(call, Call)
-    is_a_plain_sum = call.target is aten.embedding_dense_backward.default or _is_bias_gradient(node)
-    return is_a_plain_sum or node.dtype == torch.float16
+    is_embedding_gradient = isinstance(call, Call) and call.target is aten.embedding_dense_backward.default
+    return is_embedding_gradient or _is_bias_gradient(node) or node.dtype == torch.float16
 
 
 def rebuild_with_wide_terms(
     builder: Builder, operation: Operation, operands: Sequence[Node], splits: Splits, wide: Sequence[Node]
 ) -> list[Node]:
     """The pieces of a call's results, of which those in `wide` are float32."""
-    assert isinstance(operation.op, Call)
     if all(map(_is_bias_gradient, wide)):
         return _with_wide_bias_gradient(builder, operation, operands, splits)
     widened = replace(operation, results=tuple(map(_in_float32, operation.results)))
-    if wide[0].device.type == "cuda" and operation.op.target in _WITH_A_WIDE_RESULT and not operation.op.kwargs:
+    if _can_return_its_accumulator(operation):
         return [_product_accumulator(builder, widened, operands, splits)]
     wide_operands = [_converted(builder, x, torch.float32) if _is_16_bit(x) else x for x in operands]
     pieces = rebuild_for_piece(builder, widened, wide_operands, splits)
@@ -56,11 +49,17 @@ def rebuild_with_wide_terms(
     ]
 
 
+def _can_return_its_accumulator(operation: Operation) -> bool:
+    """On CUDA the library can multiply 16-bit matrices into a float32 result."""
+    right = operation.operands[-1]
+    is_plain = isinstance(operation.op, Matmul) and not operation.op.is_scaled
+    return is_plain and right.device.type == "cuda" and len(right.shape) > 1
+
+
 def _product_accumulator(builder: Builder, operation: Operation, operands: Sequence[Node], splits: Splits) -> Node:
-    assert isinstance(operation.op, Call)
-    call = Call(_WITH_A_WIDE_RESULT[operation.op.target], (Operand(0), Operand(1), torch.float32), {})
+    matmul = Matmul(result_dtype=torch.float32)
     *addends, left, right = operands
-    (product,) = rebuild_for_piece(builder, replace(operation, op=call), [left, right], splits)
+    (product,) = rebuild_for_piece(builder, replace(operation, op=matmul), [left, right], splits)
     return (Tensor(builder, product) + Tensor(builder, addends[0]).widened()).node if addends else product
 
 
@@ -79,8 +78,8 @@ def _with_wide_bias_gradient(
 
 def _is_bias_gradient(result: Node) -> bool:
     call = result.inputs[0].op
-    assert isinstance(call, Call) and isinstance(result.op, Result)
-    return call.target is aten.convolution_backward.default and result.op.path == (2,)
+    assert isinstance(result.op, Result)
+    return isinstance(call, Call) and call.target is aten.convolution_backward.default and result.op.path == (2,)
 
 
 def _is_16_bit(node: Node) -> bool:

@@ -8,22 +8,21 @@ body.py      one loop: its body, and the views through which it reads and fills 
 from dataclasses import replace
 
 from meshfuse.graph.builder import Builder
-from meshfuse.graph.ir import Graph, Node, Update
-from meshfuse.graph.streams import Stream
+from meshfuse.graph.ir import Graph, Node, Stream, Update
 from meshfuse.streams.body import Wholes, add_loop
-from meshfuse.streams.schedule import Loop, schedule
+from meshfuse.streams.schedule import Members, schedule
 from meshfuse.streams.spread import Operations, spread
 
 
-def form_stream_loops(graph: Graph) -> Graph:
-    """The result has a `StreamLoop` call for each loop, and no `Stream`."""
+def form_stream_loops(graph: Graph, depth: int = 0) -> Graph:
+    """The result has `Loop`s, and no `Stream`. `depth` is the number of loops around the graph."""
     if not any(isinstance(node.op, Stream) for node in graph.nodes):
         return graph
     operations = Operations(graph)
     wholes = Wholes(Builder())
     for unit in schedule(operations, spread(operations)):
-        if isinstance(unit, Loop):
-            add_loop(unit, operations, wholes)
+        if isinstance(unit, Members):
+            add_loop(unit, operations, wholes, depth, form_stream_loops)
         else:
             wholes.keep(unit)
     outputs = [replace(o, value=wholes[o.value]) if isinstance(o.value, Node) else o for o in graph.outputs]

@@ -1,30 +1,18 @@
 """Builds one loop. Its body is a graph of its own, whose inputs are one chunk's views of whole tensors."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.collectives import collective_of, is_dense, on_group
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
-from meshfuse.graph.ir import (
-    Call,
-    InMemory,
-    Input,
-    Node,
-    Operand,
-    Result,
-    Shape,
-    Store,
-    TensorType,
-    Write,
-    positions,
-)
-from meshfuse.graph.layout import Layout, dense_strides, layout_of
+from meshfuse.graph.ir import Graph, InMemory, Input, Node, Result, Shape, Store, Stream, TensorType, Write, positions
+from meshfuse.graph.layout import Layout, dense_strides, is_dense, layout_of
+from meshfuse.graph.ops.loop import WORKERS, Carried, Chunks, Loop, Sliced
 from meshfuse.graph.pieces import Span, piece_shape, rebuild_for_piece
-from meshfuse.graph.streams import Stream, StreamLoop
-from meshfuse.graph.symbolic import Size, exact_quotient, smaller
-from meshfuse.streams.schedule import Loop, split_of_free
-from meshfuse.streams.spread import Operations
+from meshfuse.graph.symbolic import Size, exact_quotient
+from meshfuse.streams.schedule import Members, split_of_free
+from meshfuse.streams.spread import Operations, is_inner
 
 
 def _does_nothing(node: Node, inputs: list[Node]) -> bool:
@@ -52,27 +40,27 @@ class Wholes(dict[Node, Node]):
             self.__missing__(node)
 
 
-def add_loop(loop: Loop, operations: Operations, wholes: Wholes) -> None:
-    body = _Body(loop, operations, wholes)
+def add_loop(
+    loop: Members, operations: Operations, wholes: Wholes, depth: int, form_inner_loops: Callable[[Graph, int], Graph]
+) -> None:
+    body = _Body(loop, operations, wholes, Chunks(loop.chunking.extent, loop.chunking.chunks, depth))
     for operation, split in loop.splits.items():
         body.add(operation, split)
-    body.finish()
+    body.finish(form_inner_loops(body.builder.finish([]), depth + 1))
 
 
 class _Body:
-    def __init__(self, loop: Loop, operations: Operations, wholes: Wholes) -> None:
-        self.loop, self.operations, self.wholes = loop, operations, wholes
+    def __init__(self, loop: Members, operations: Operations, wholes: Wholes, division: Chunks) -> None:
+        self.loop, self.operations, self.wholes, self.division = loop, operations, wholes, division
         self.builder = Builder()
         self.chunks: dict[tuple[Node, Share], Node] = {}
-        self.operands: list[Node] = []  # of the loop's call
+        self.operands: list[Node] = []  # of the loop
         self.offsets: list[Size | None] = []
 
-        extent = loop.chunking.extent
-        self.count = smaller(loop.chunking.chunks, extent)
-        if (length := exact_quotient(extent, self.count)) is not None:
-            self.span = Span(StreamLoop.NUMBER * length, length)
-        else:
-            self.span = Span(StreamLoop.START, StreamLoop.length(extent, loop.chunking.chunks))
+        number, start, length = division.symbols
+        equal_length = exact_quotient(division.extent, division.count)
+        self.span = Span(start, length) if equal_length is None else Span(number * equal_length, equal_length)
+        self.worker = number % WORKERS
 
         # The views that the body fills come first among its inputs.
         self.results = {node: self._whole_result(node) for node in loop.shares if node in loop.escaping}
@@ -91,25 +79,32 @@ class _Body:
             if result in self.targets:
                 self._write(result, chunk)
 
-    def finish(self) -> None:
+    def finish(self, body: Graph) -> None:
         outer, first = self.wholes.builder, next(iter(self.loop.splits))
-        chunking, device = self.loop.chunking, next(node.device for node in first.results if node.type)
-        target = StreamLoop(self.builder.finish([]), tuple(self.offsets), chunking.extent, chunking.chunks, device)
+        kinds = tuple(self._kind_of_result(node, type) for node, (type, _) in self.results.items())
+        device = next(node.device for node in first.results if node.type)
         outer.origin = first.node.origin
-        arguments = tuple(map(Operand, range(len(self.operands))))
-        call = outer.add(Call(target, arguments, {}, is_listed=False), self.operands, None)
+        loop = outer.add(Loop(body, self.division, kinds, tuple(self.offsets), device), self.operands, None)
         for number, (node, (type, strides)) in enumerate(self.results.items()):
             outer.origin = node.origin
-            whole = Tensor(outer, outer.add(Result(strides, (number,)), [call], type))
+            whole = Tensor(outer, outer.add(Result(strides, (number,)), [loop], type))
             if isinstance(combiner := self.loop.shares[node], Combiner):
                 whole = whole.reduce(combiner, [0]).reshape(node.shape)
             self.wholes[node] = whole.node
 
+    def _kind_of_result(self, node: Node, type: TensorType) -> Sliced | Carried:
+        """Gives the loop its initial value, if it is carried."""
+        combiner, outer = self.loop.shares[node], self.wholes.builder
+        if not isinstance(combiner, Combiner):
+            return Sliced()
+        outer.origin = node.origin
+        (identity,) = combiner.identity((type.dtype,))
+        self.operands.append(outer.full(identity, type).stored(distinct=True).node)
+        return Carried(len(self.operands) - 1)
+
     def _rebuild(self, operation: Operation, operands: list[Node], split: Split) -> list[Node]:
-        if _does_nothing(operation.node, operands):
+        if _does_nothing(operation.node, operands) and not is_inner(operation.node):
             return operands
-        if collective := collective_of(operation.node):
-            return [on_group(collective, Tensor(self.builder, operands[0])).node]
         is_cut = any(split.operands + split.results)
         return rebuild_for_piece(self.builder, operation, operands, [(split, self.span)] if is_cut else [])
 
@@ -136,22 +131,24 @@ class _Body:
         return Tensor(self.builder, view).reshape(piece_shape(whole.shape, {share: self.span})).node
 
     def _whole_result(self, node: Node) -> tuple[TensorType, Shape]:
-        """Its type and strides. A reduction across the chunks has one row for each chunk's partial result."""
+        """Its type and strides. A reduction across the chunks has one row for each worker."""
         type = node.tensor_type
         if isinstance(self.loop.shares[node], Combiner):
-            type = replace(type, shape=(self.count, *type.shape))
+            type = replace(type, shape=(WORKERS, *type.shape))
         return type, node.op.strides if isinstance(node.op, InMemory) else dense_strides(type.shape)
 
     def _target(self, node: Node, type: TensorType, strides: Shape) -> Node:
         if isinstance(cut := self.loop.shares[node], Cut):
             return self._view(type, Layout(strides), cut, self.span)
-        return self._input(node.type, strides[1:], StreamLoop.NUMBER * strides[0])
+        return self._input(node.type, strides[1:], self.worker * strides[0])
 
     def _write(self, node: Node, chunk: Node) -> Node:
         target = self.targets[node]
         assert isinstance(target.op, Input)
-        value = Tensor(self.builder, chunk).reshape(target.shape).node
-        return self.builder.add(Write(target.op.strides, positions(target.shape)), [target, value], target.type)
+        value = Tensor(self.builder, chunk).reshape(target.shape)
+        if isinstance(combiner := self.loop.shares[node], Combiner):
+            (value,) = combiner.merge((Tensor(self.builder, target),), (value,))
+        return self.builder.add(Write(target.op.strides, positions(target.shape)), [target, value.node], target.type)
 
     def _view(self, type: TensorType, layout: Layout, cut: Cut, span: Span) -> Node:
         """One chunk of a tensor in memory. If its elements lie in several runs along the dim, that becomes two."""

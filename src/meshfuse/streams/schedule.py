@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from meshfuse.graph.factors import Cut, Operation, Share, Split
-from meshfuse.graph.ir import Call, Node
+from meshfuse.graph.ir import Compound, Node
 from meshfuse.streams.spread import Chunking, Operations, Streamed, is_free
 
 
 @dataclass(eq=False)
-class Loop:
+class Members:
+    """The ops that share one loop."""
+
     chunking: Chunking
     splits: dict[Operation, Split] = field(default_factory=dict)  # its ops, in order
     shares: dict[Node, Share] = field(default_factory=dict)  # what one chunk makes of each of their results
@@ -25,7 +27,7 @@ class Loop:
         return isinstance(share, Cut) and self.shares.get(node) == share
 
 
-Unit = Loop | Operation
+Unit = Members | Operation
 
 
 def split_of_free(operation: Operation, share: Share) -> Split | None:
@@ -56,7 +58,7 @@ def schedule(operations: Operations, streamed: dict[Operation, Streamed]) -> lis
 class _Scheduler:
     def __init__(self, operations: Operations) -> None:
         self.operations = operations
-        self.loops: list[Loop] = []
+        self.loops: list[Members] = []
         self.first_open = 0  # earlier loops take no more ops
         self.unit_of: dict[Node, Unit] = {}
         self.needs: dict[Unit, set[Unit]] = {}  # in the graph's order
@@ -75,13 +77,13 @@ class _Scheduler:
 
     def make_whole(self, node: Node) -> Unit:
         unit = self.unit_of[node]
-        if isinstance(unit, Loop):
+        if isinstance(unit, Members):
             unit.escaping.add(node)
         return unit
 
     def add_whole(self, operation: Operation) -> None:
         needs = {self.make_whole(source) for operand in operation.operands for source, _ in self.sources(operand, None)}
-        if isinstance(operation.op, Call):
+        if isinstance(operation.op, Compound):
             needs |= {self.last_call} if self.last_call else set()
             self.last_call = operation
             if operation.op.mutates:  # no loop may have ops on both sides of it
@@ -99,12 +101,12 @@ class _Scheduler:
         loop.shares.update(zip(operation.results, split.results))
         self.unit_of.update(dict.fromkeys(operation.results, loop))
 
-    def _loop_for(self, chunking: Chunking, sources: list[tuple[Node, Share]]) -> Loop:
+    def _loop_for(self, chunking: Chunking, sources: list[tuple[Node, Share]]) -> Members:
         """A loop that makes one of the sources if possible, else the latest that fits, else a new one."""
         earliest, makers = self.first_open, []
         for node, share in sources:
             unit = self.unit_of[node]
-            if isinstance(unit, Loop) and unit.chunking == chunking and unit.makes(node, share):
+            if isinstance(unit, Members) and unit.chunking == chunking and unit.makes(node, share):
                 makers.append(unit)
                 earliest = max(earliest, self.last_loop[unit])
             else:
@@ -112,7 +114,7 @@ class _Scheduler:
         fitting = [loop for loop in self.loops[earliest:] if loop.chunking == chunking]
         if fitting:
             return fitting[0] if fitting[0] in makers else fitting[-1]
-        loop = Loop(chunking)
+        loop = Members(chunking)
         self.needs[loop], self.last_loop[loop] = set(), len(self.loops)
         self.loops.append(loop)
         return loop

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from meshfuse.graph import primitives as P
-from meshfuse.graph.collectives import collective_of
-from meshfuse.graph.factors import Cut, Factor, Operation, Split, operations
-from meshfuse.graph.ir import Call, Full, Graph, HostScalar, Iota, Node, Pointwise, Reduce, Scatter
-from meshfuse.graph.streams import Stream
+from meshfuse.graph.factors import Cut, Operation, Split, operations
+from meshfuse.graph.ir import Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
+from meshfuse.graph.ops.attention import Attention
+from meshfuse.graph.ops.collective import Collective, collective_of
 from meshfuse.graph.symbolic import Size, exact_quotient
-from meshfuse.support.concurrency import cached_property
 
 _BACKWARDS, _FORWARDS = 0, 1
 
@@ -34,24 +32,12 @@ class Streamed:
 
 def is_free(node: Node) -> bool:
     """Whether it costs nothing to compute again. Such a node is rebuilt wherever it is used, inside a loop or out."""
-    if node.op == Pointwise(P.cast):
-        return node.dtype.itemsize > node.inputs[0].dtype.itemsize
-    return node.is_view or isinstance(node.op, Stream | Full | Iota | HostScalar)
+    return node.is_view or node.widens or isinstance(node.op, Stream | Full | Iota | HostScalar)
 
 
-class _CollectiveOperation(Operation):
-    """Any dim can be cut but the one that counts ranks. Devices never cut a collective, so only streams need this."""
-
-    @cached_property
-    def factors(self) -> tuple[Factor, ...]:
-        collective = collective_of(self.node)
-        assert collective is not None
-        if collective.team.group is None or collective.counts:
-            return ()
-        in_operand = int(collective.kind in ("reduce_scatter", "all_to_all"))
-        in_result = int(collective.kind in ("all_gather", "all_to_all"))
-        dims = range(len(self.operands[0].shape) - in_operand)
-        return tuple(Factor(((dim + in_operand,),), ((dim + in_result,),)) for dim in dims)
+def is_inner(node: Node) -> bool:
+    """Whether it streams what another annotation has just streamed, which asks for a loop inside that one's."""
+    return isinstance(node.op, Stream) and isinstance(node.inputs[0].op, Stream)
 
 
 class Operations:
@@ -59,10 +45,7 @@ class Operations:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.all = [
-            _CollectiveOperation(each.node, each.op, each.operands, each.results) if collective_of(each.node) else each
-            for each in operations(graph)
-        ]
+        self.all = operations(graph)
         self.kept = {*graph.results, *(update.value for update in graph.updates)}
         self.producer = {result: each for each in self.all for result in each.results}
         self.uses: dict[Node, list[tuple[Operation, int]]] = {node: [] for node in graph.nodes}
@@ -72,7 +55,7 @@ class Operations:
 
 
 def spread(operations: Operations) -> dict[Operation, Streamed]:
-    seeds = [each for each in operations.all if isinstance(each.op, Stream)]
+    seeds = [each for each in operations.all if isinstance(each.op, Stream) and not is_inner(each.node)]
     return _spread_from(operations, {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))})
 
 
@@ -87,7 +70,7 @@ def _best_cut(operations: Operations, seed: Operation) -> Cut | None:
     cuts = [Cut(dim, size, piece) for size, piece in pieces.items() if piece is not None and piece != 1]
 
     def collectives_reached(cut: Cut) -> int:
-        return sum(isinstance(each, _CollectiveOperation) for each in _spread_from(operations, {seed: cut}))
+        return sum(isinstance(each.op, Collective) for each in _spread_from(operations, {seed: cut}))
 
     return max(cuts, key=collectives_reached) if len(cuts) > 1 else cuts[0]
 
@@ -137,16 +120,18 @@ def _mixes_float32_and_float64(operation: Operation) -> bool:
 def _may_cut(operations: Operations, operation: Operation, split: Split, stream: Stream) -> bool:
     match operation.op:
         case Stream():
-            return False  # it has a cut of its own
+            return is_inner(operation.node)  # any other has a cut of its own
         case Reduce():
             return True  # if the cut dim is reduced, each chunk leaves a partial result
         case Scatter() if operations.graph.updates:
             return False  # outside a loop it may happen in place
-        case Call() if collective_of(operation.node):
+        case Collective():
             return stream.ranks_are_alike
-        case Call() if operation.arguments.get("dropout_p") or not any(split.operands):
-            return False  # a chunk would draw another mask than backward does, or would read everything
-        case Call(target) if "attention" in str(target) and _mixes_float32_and_float64(operation):
+        case Compound() if not any(split.operands):
+            return False  # every chunk would read everything
+        case Attention(has_dropout=True):
+            return False  # a chunk would draw another mask than backward does
+        case Attention() if _mixes_float32_and_float64(operation):
             return False  # torch 2.11 traces the statistics of float64 attention as float32, and we would copy them so
     # A matmul is never summed over chunks, since its partial results would be rounded.
     return all(

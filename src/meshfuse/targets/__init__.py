@@ -43,6 +43,11 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
+def installed_target(device: torch.device) -> Target | None:
+    """The `Targets` of this machine."""
+    return target_for(device) if generates_for(device) else None
+
+
 @functools.cache
 def target_for(device: torch.device) -> Target:
     # Each target imports its compiler, and a CPU build of torch comes without CUDA's.

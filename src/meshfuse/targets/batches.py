@@ -11,7 +11,8 @@ from typing import Any
 from meshfuse.kernel.ir import Kernel
 from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.launch import Launcher, Launchers, field_codes, scratch_offsets
-from meshfuse.targets.target import Plan, Target, Variant
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.target import Target, Variant
 
 _ARGUMENT_BYTES = 4096  # the most that every CUDA driver passes to a kernel
 

@@ -14,9 +14,12 @@ import torch
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
+from meshfuse.kernel.verify import verify
 from meshfuse.support.concurrency import cached_property
+from meshfuse.targets import planning
 from meshfuse.targets.background import Job
-from meshfuse.targets.target import Plan, Source, Target, Variant
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.target import Source, Target, Variant
 
 Launcher = Callable[..., None]
 
@@ -90,6 +93,8 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         return self.variants[variant]
 
     def _build(self, variant: Variant) -> tuple[Source, Any]:
+        for kernel, _ in variant.launches:
+            verify(kernel)
         source = self.target.emit(self.name, variant)
         return source, self.target.build(source)
 
@@ -101,10 +106,10 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         plan = Plan({symbol.name: size // factor for symbol, size, factor in zip(kernel.symbols, sizes, factors)})
         special = specialize(kernel, factors)
         index_dtype = torch.int32 if largest_index(special, plan.values) < _INT32_LIMIT else torch.int64
-        self.target.plan(special, plan)
+        plan = planning.choose(self.target.planner().candidates(special, plan))
         buffers = tuple(kernel.buffers)
         misaligned |= frozenset(buffers) - self._checked_buffers
-        return Variant(tuple(plan.launches), buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
+        return Variant(plan.launches, buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
 
     def _checking_alignment(self, sizes: tuple[int, ...]) -> Launcher:
         buffers, low_bits = self.kernel.buffers, self.target.alignment - 1

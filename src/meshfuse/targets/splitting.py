@@ -1,21 +1,16 @@
-"""When both targets split a reduction over several launches, and what follows the first."""
+"""The reduced axes that both targets leave to a second launch."""
 
 import math
-from collections.abc import Callable
 
 from meshfuse.graph.symbolic import Axis, is_multiple
 from meshfuse.kernel.axes import split_axis
 from meshfuse.kernel.ir import Kernel, stride_along
-from meshfuse.kernel.scalars import Load, Rewriter
-from meshfuse.kernel.split import Scratch, Split, separate_columns, transpose_first
-from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
-from meshfuse.targets.target import Plan
+from meshfuse.kernel.scalars import Rewriter
+from meshfuse.targets.plan import Plan
 
-_SHORT_RUN = 128
-_MANY_RUNS = 16
-_WORTH_TRANSPOSING = 1 << 18  # elements
-
-Planner = Callable[[Kernel, Plan, bool], None]
+_SHORT_RUN = 128  # elements that do not keep a warp, or a few vectors, busy
+_MANY_RUNS = 16  # enough to repay a second launch
+_RUNS_TO_WIDEN = 4 * _MANY_RUNS  # the same, where the only gain is whole vectors
 
 
 def scattered_axes(kernel: Kernel, plan: Plan) -> tuple[Axis, ...]:
@@ -42,36 +37,7 @@ def widened_columns(kernel: Kernel, plan: Plan, lanes: int) -> tuple[Kernel, tup
     if factor == 1 or kernel.axes[-2] != down or not is_multiple(down.extent, factor):
         return kernel, ()
     is_dense = all(stride_along(access, down) == inner.extent for access in kernel.dominant_accesses)
-    if not is_dense or plan.size(down.extent) < factor * _MANY_RUNS * 4:
+    if not is_dense or plan.size(down.extent) < factor * _RUNS_TO_WIDEN:
         return kernel, ()
     high, low = split_axis(down, down.extent // factor, factor)
     return kernel.rewritten(Rewriter({down: high * factor + low})), (low,)
-
-
-def plan_after_pieces(split: Split, plan: Plan, planner: Planner) -> None:
-    plan.scratch += split.scratch
-    planner(split.finish, plan, False)
-    if split.rest:
-        planner(split.rest, plan, True)
-
-
-def plan_separately(kernel: Kernel, plan: Plan, planner: Planner) -> None:
-    """Rows first, and then columns."""
-    plan_in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan, planner)
-
-
-def plan_transposed(kernel: Kernel, plan: Plan, planner: Planner) -> bool:
-    """If a large reduction reads a tensor against its grain, copying it in tiles first is the faster way."""
-    is_large_reduction = kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING
-    across = crosswise_axes(kernel, plan.size) if is_large_reduction else ()
-    accesses = crosswise_accesses(kernel, across) if across else []
-    loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
-    if loads:
-        plan_in_turn(*transpose_first(kernel, loads, plan.prefix), plan, planner)
-    return bool(loads)
-
-
-def plan_in_turn(parts: list[Kernel], scratch: Scratch, plan: Plan, planner: Planner) -> None:
-    plan.scratch += scratch
-    for part in parts:
-        planner(part, plan, True)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from meshfuse.graph.symbolic import Axis, Size, Symbol, evaluate
-from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.split import Scratch
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.planning import Planner
 
 
 @dataclass(frozen=True)
@@ -30,38 +31,6 @@ class Variant:
     def all_buffers(self) -> list[Buffer]:
         """The fields of the struct that a launch passes, before the `sizes`. Every field takes 8 bytes."""
         return [*self.buffers, *(buffer for buffer, _ in self.scratch)]
-
-
-class Plan:
-    """Collects the launches of a kernel for the sizes of one call."""
-
-    def __init__(self, values: Mapping[str, int]) -> None:
-        self.values = dict(values)
-        self.is_dynamic = bool(values)
-        self.launches: list[tuple[Kernel, Hashable]] = []
-        self.scratch: Scratch = ()
-
-    def size(self, size: Size) -> int:
-        return evaluate(size, lambda symbol: self.values[symbol.name])
-
-    def extent(self, axes: Sequence[Axis]) -> int:
-        return self.size(extent_of(axes))
-
-    def tuned(self, name: str, value: int, is_constant: bool = False) -> Size:
-        """A number in a schedule. Where sizes vary it is passed at launch, so that its changing compiles nothing."""
-        if is_constant or not self.is_dynamic:
-            return value
-        symbol = Symbol(f"{self.prefix}{name}", minimum=1)
-        self.values[symbol.name] = value
-        return symbol
-
-    @property
-    def prefix(self) -> str:
-        """For names that are particular to the next launch."""
-        return f"step{len(self.launches)}_"
-
-    def add(self, kernel: Kernel, schedule: Hashable) -> None:
-        self.launches.append((kernel, schedule))
 
 
 @dataclass(frozen=True)
@@ -89,7 +58,8 @@ class Target(Protocol):
 
     def buffers_to_align(self, kernel: Kernel) -> set[Buffer]: ...
 
-    def plan(self, kernel: Kernel, plan: Plan) -> None: ...
+    def planner(self) -> Planner:
+        """For the machine as it is now."""
 
     def emit(self, name: str, variant: Variant) -> Source: ...
 
@@ -103,3 +73,7 @@ class Target(Protocol):
 
     def allocate(self, size: int) -> torch.Tensor:
         """Scratch memory of `size` bytes."""
+
+
+#: The target of each device, or None where no kernels are generated.
+Targets = Callable[[torch.device], Target | None]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from meshfuse.frontend.aten.rules import Site, lowers
-from meshfuse.graph import streams
 from meshfuse.graph.builder import Tensor
+from meshfuse.graph.ir import Stream
 from meshfuse.sharding.joint import Annotation
 
 _library = torch.library.Library("meshfuse", "FRAGMENT")
@@ -47,7 +47,7 @@ _differentiate(result, lambda grad: grad)
 
 @lowers(stream, is_view=True)
 def lower_stream(site: Site, x: Tensor, dim: int, chunks: int) -> Tensor:
-    return streams.stream(x, dim, chunks)
+    return site.builder.tensor(Stream(dim, chunks), [x], x.type)
 
 
 @lowers(shard, is_view=True)

@@ -20,34 +20,36 @@ from meshfuse.frontend.aten.choose import (
     reveals_a_size,
     tensors_in,
 )
+from meshfuse.frontend.aten.compounds import compound_for
 from meshfuse.frontend.aten.rules import CPU, RULES, HostNumber, Site, aten
 from meshfuse.frontend.aten.sizes import SizeConverter
 from meshfuse.frontend.lines import origin_in
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import (
-    Call,
+    Compound,
     Constant,
     Graph,
     HostScalar,
     InMemory,
     Input,
     Node,
-    Operand,
     Origin,
     Output,
     Pointwise,
     Result,
+    Role,
     Shape,
     Store,
     TensorType,
     Update,
 )
 from meshfuse.graph.layout import dense_strides, layout_of
+from meshfuse.graph.ops.call import Call, Operand
+from meshfuse.graph.ops.matmul import Matmul
 from meshfuse.graph.overwritten import overwritten
 
 _SEEDS_PER_DRAW = 256
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
 def to_graph(module: fx.GraphModule, on_mesh: bool = False) -> Graph:
@@ -66,14 +68,15 @@ def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
         yield replace(line, op=op, call=calls)
 
 
-class _Operands(dict[Node, Operand]):
-    """The inputs of one call."""
+class _Operands(list[Node]):
+    """The inputs of one call: one for each use of a value."""
 
     def refer(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self.refer(element) for element in value]
         if isinstance(value, Tensor | Node):
-            return self.setdefault(value.node if isinstance(value, Tensor) else value, Operand(len(self)))
+            self.append(value.node if isinstance(value, Tensor) else value)
+            return Operand(len(self) - 1)
         return value
 
 
@@ -197,8 +200,9 @@ class _Converter:
         is_listed = is_listed and not reads_a_float_argument(node)
         # A kernel may use the size without reading the result, so none may move up past this call either.
         is_barrier = mutates(node) or reveals_a_size(node)
-        op = Call(node.target, args, dict(kwargs), may_alias(node), is_barrier, is_listed)
-        return self.builder.add(op, list(operands), None)
+        role = Role.FALLBACK if is_listed else Role.OURS
+        call = Call(node.target, args, dict(kwargs), may_alias(node), is_barrier, role)
+        return self.builder.add(compound_for(call, operands), operands, None)
 
     def _call_in_place(self, node: fx.Node) -> list[Any]:
         """Returns the op's results, and then the new value of each base."""
@@ -213,7 +217,7 @@ class _Converter:
             base = copies[value.base]
             if value.geometry is None:
                 return operands.refer(base)
-            view = Call(custom_ops.view_of, (Operand(0), *value.geometry), {}, aliases=True, is_listed=False)
+            view = Call(custom_ops.view_of, (Operand(0), *value.geometry), {}, aliases=True, role=Role.OURS)
             return operands.refer(self._results(self.builder.add(view, [base.node], None), None, ()))
 
         kwargs = fx.node.map_aggregate(custom_ops.arguments_of(node, self.sizes.size), argument)
@@ -221,7 +225,7 @@ class _Converter:
         examples = node.meta["val"][: -len(bases)]
         results = self._results(call, examples, ()) if len(examples) > 1 else [self._results(call, examples[0], ())]
         for copy in copies:
-            mark = Call(overwritten, (Operand(0),), {}, aliases=True, mutates=True, is_listed=False)
+            mark = Call(overwritten, (Operand(0),), {}, aliases=True, mutates=True, role=Role.OURS)
             marked = self.builder.add(mark, [copy.node], None)
             results.append(
                 Tensor(self.builder, self.builder.add(Result(copy.node.op.strides, ()), [marked], copy.type))
@@ -243,7 +247,9 @@ class _Converter:
         return self.seeds[device].pop(0)
 
     def _draw_seeds(self, count: int, device: torch.device) -> Tensor:
-        draw = Call(aten.randint.low, (-(2**63), 2**63 - 1, [count]), {"device": device}, is_listed=False)
+        draw = Call(
+            aten.randint.low, (-(2**63), 2**63 - 1, [count]), {"device": device}, role=Role.OURS, has_dense_results=True
+        )
         call = self.builder.add(draw, [], None)
         type = TensorType((count,), torch.int64, device)
         return Tensor(self.builder, self.builder.add(Result((1,), ()), [call], type))
@@ -276,6 +282,7 @@ def _without_unused_products(graph: Graph) -> Graph:
     needed = {*graph.results, *(update.value for update in graph.updates)}
     for node in reversed(graph.nodes):
         op = node.inputs[0].op if isinstance(node.op, Result) else node.op
-        if node in needed or isinstance(op, Input) or (isinstance(op, Call) and op.target not in _PRODUCTS):
+        is_product = isinstance(op, Matmul) or (isinstance(op, Call) and op.target is aten.convolution.default)
+        if node in needed or (isinstance(op, Input | Compound) and not is_product):
             needed.update((node, *node.inputs))
     return replace(graph, nodes=tuple(node for node in graph.nodes if node in needed))

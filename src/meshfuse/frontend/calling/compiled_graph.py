@@ -21,6 +21,7 @@ from meshfuse.graph.gradients import without_tangents
 from meshfuse.graph.ir import Graph
 from meshfuse.pipeline import compile_graph
 from meshfuse.report import Report
+from meshfuse.targets import installed_target
 
 
 class CompiledGraph:
@@ -38,7 +39,9 @@ class CompiledGraph:
         dump = open_dump(role, module)
         with self._bugs.watching():
             self.graph = local or to_graph(module)
-            self._program = compile_graph(self.graph, build=build, observe=dump.write_stage if dump else None)
+            self._program = compile_graph(
+                self.graph, installed_target, build=build, observe=dump.write_stage if dump else None
+            )
         if dump:
             dump.write_program(self._program)
         if build:
@@ -57,7 +60,7 @@ class CompiledGraph:
     def variant(self, graph: Graph, absent: Collection[int]) -> "CompiledGraph":
         """Compiles another form of the graph, which takes None for the `absent` arguments."""
         with self._bugs.watching():
-            program = compile_graph(graph)
+            program = compile_graph(graph, installed_target)
         replay = self._replay
         if replay:
             replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))

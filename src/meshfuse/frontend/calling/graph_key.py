@@ -26,7 +26,7 @@ from meshfuse.frontend.torch_internals import (
 )
 from meshfuse.support import cache
 from meshfuse.targets import generates_for
-from meshfuse.targets.cpu.native import host_processor
+from meshfuse.targets.cpu.machine import host_processor
 
 _LITERALS = (
     *(bool, int, float, complex, str, types.NoneType, types.EllipsisType, enum.Enum),

@@ -11,7 +11,7 @@ from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Graph, Input, Output, TensorType, position
 from meshfuse.graph.symbolic import Symbol
 from meshfuse.pipeline import compile_graph
-from meshfuse.targets import generates_for
+from meshfuse.targets import generates_for, installed_target
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 # Any large odd numbers would do.
@@ -27,7 +27,7 @@ def checksum(x: torch.Tensor, salt: int) -> torch.Tensor:
 @functools.cache
 def _program(dtype: torch.dtype, device: torch.device) -> Runner:
     graph = _graph(dtype, device)
-    return compile_graph(graph).run if generates_for(device) else functools.partial(interpret, graph)
+    return compile_graph(graph, installed_target).run if generates_for(device) else functools.partial(interpret, graph)
 
 
 def _graph(dtype: torch.dtype, device: torch.device) -> Graph:

@@ -17,6 +17,7 @@ from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.calling.cuda_graphs.replay import warn_not_captured
 from meshfuse.frontend.diagnostics.bugs import BugReporter
+from meshfuse.frontend.diagnostics.dump import open_dump
 from meshfuse.frontend.mesh.boundary import Crossing
 from meshfuse.frontend.mesh.checksums import checksum
 from meshfuse.frontend.mesh.equality import digest_of
@@ -32,12 +33,10 @@ from meshfuse.graph.gradients import reached_only_by
 from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Constant, Graph, InMemory, Node, Shape
 from meshfuse.graph.symbolic import Size, hint
-from meshfuse.passes.simplify import simplify
-from meshfuse.sharding.arg_reductions import expand_arg_reductions
+from meshfuse.pipeline import graphs_of_rank, plan_sharding
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned, strides_of
-from meshfuse.sharding.partition import LocalGraphs, partition
+from meshfuse.sharding.partition import LocalGraphs
 from meshfuse.sharding.placement import Sharding
-from meshfuse.sharding.propagate import propagate
 from meshfuse.targets import generates_for
 
 # Each rank has its own GPU, which is no difference between programs.
@@ -94,12 +93,20 @@ def compile_on_mesh(
     labels = _labels(module, inputs, recording)
     meshes, rank = Meshes([each.mesh for each in (*located.values(), *annotations)]), dist.get_rank()
 
+    dump = open_dump("sharding", aten.forward)
     with BugReporter(aten.forward).watching():
-        forward, backward = _lowered(aten.forward), _lowered(aten.backward) if aten.backward else None
-        joint = join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
-        constraints = _constraints(joint, meshes, located, annotations)
-        plan = propagate(joint, constraints)
-        graphs = partition(joint, plan, constraints, rank)
+        # Ops must be ours to have factor rules, also on a device where they will then be interpreted.
+        sharded = plan_sharding(
+            to_graph(aten.forward, on_mesh=True),
+            to_graph(aten.backward, on_mesh=True) if aten.backward else None,
+            lambda forward, backward: join(
+                forward, backward, convention.results, convention.saved_sizes, convention.differentiable
+            ),
+            lambda joint: _constraints(joint, meshes, located, annotations),
+            dump.write_stage if dump else None,
+        )
+        graphs = graphs_of_rank(sharded, rank)
+    forward, joint, constraints, plan = sharded.forward, sharded.joint, sharded.constraints, sharded.plan
 
     def crossing(label: str, node: Node, location: Location, strides: Shape | None = None) -> Crossing:
         strides = strides_of(node) if strides is None else strides
@@ -111,7 +118,7 @@ def compile_on_mesh(
         missing = {node for node, number in joint.tangents.items() if number in absent}
         zeroed = reached_only_by(joint.backward, missing, joint.tangents.keys() - missing)
         with BugReporter(aten.backward).watching():
-            local = partition(joint, plan, constraints, rank, zeroed).backward
+            local = graphs_of_rank(sharded, rank, zeroed).backward
         assert local is not None
         reached = {number for number, node in returned(joint.backward.outputs).items() if node not in zeroed}
         return _compiled(aten.backward, "backward", local, settings).run, frozenset(reached)
@@ -120,7 +127,7 @@ def compile_on_mesh(
     placed = {n: _result_location(node, plan.forward.outputs[n], meshes, annotations) for n, node in results.items()}
     return MeshCompilation(
         graphs,
-        forward=_compiled(aten.forward, "forward" if backward else "inference", graphs.forward, settings),
+        forward=_compiled(aten.forward, "forward" if aten.backward else "inference", graphs.forward, settings),
         backward=_compiled(aten.backward, "backward", graphs.backward, settings)
         if aten.backward and graphs.backward
         else None,
@@ -151,11 +158,6 @@ def _mark_results(module: fx.GraphModule) -> None:
 def _labels(module: fx.GraphModule, inputs: Sequence[Any], recording: Recording) -> list[str]:
     names = [recording.names.in_users_terms(source_name(node)) for node in module.graph.find_nodes(op="placeholder")]
     return ["a tensor of the optimizer"] * (len(inputs) - len(names)) + [f"`{name}`" for name in names]
-
-
-def _lowered(module: fx.GraphModule) -> Graph:
-    # Ops must be ours to have factor rules, also on a device where they will then be interpreted.
-    return expand_arg_reductions(simplify(to_graph(module, on_mesh=True)))
 
 
 def _constraints(

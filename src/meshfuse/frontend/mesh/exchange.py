@@ -11,7 +11,7 @@ from meshfuse.collectives.channel import RepeatedGather, channel_for
 from meshfuse.collectives.presence import departures
 from meshfuse.errors import CollectiveError
 from meshfuse.frontend.torch_internals import outside_tracing
-from meshfuse.graph.collectives import Collective, Team
+from meshfuse.graph.ops.collective import Collective, Team
 from meshfuse.sharding.placement import Mesh
 
 

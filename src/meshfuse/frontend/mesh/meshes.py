@@ -13,9 +13,9 @@ from meshfuse.errors import ShardingError
 from meshfuse.frontend.aten.dtypes import STORABLE
 from meshfuse.frontend.lines import user_line
 from meshfuse.frontend.torch_internals import plainly, root_mesh
-from meshfuse.graph.collectives import Team
 from meshfuse.graph.combiners import MAX, MIN, PRODUCT, SUM
 from meshfuse.graph.ir import Shape
+from meshfuse.graph.ops.collective import Team
 from meshfuse.sharding.placement import AVERAGE, Mesh, Sharding
 
 _COMBINERS = {combiner.name: combiner for combiner in (SUM, PRODUCT, MIN, MAX, AVERAGE)}

@@ -10,25 +10,10 @@ import torch
 
 from meshfuse.support import cache
 from meshfuse.support.concurrency import fork_safe_lock
+from meshfuse.targets.cpu.machine import Processor, host_processor
 
 # llvmlite's objects are not safe to share between threads.
 _llvm_lock = fork_safe_lock()
-
-
-@dataclass(frozen=True)
-class Processor:
-    """What code is generated for. Tests name narrower processors than the one they run on."""
-
-    name: str
-    features: str
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
-
-@functools.cache
-def host_processor() -> Processor:
-    return Processor(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
 @dataclass(frozen=True)
@@ -45,7 +30,7 @@ class NativeModule:
 def load_module(source: str, processor: Processor | None = None) -> NativeModule:
     """Compile `source`, or fetch it from the cache, and link it against the C library and torch's OpenMP."""
     processor = processor or host_processor()
-    target = f"{processor} llvm {llvm.llvm_version_info}"
+    target = f"{processor.name} {processor.features} llvm {llvm.llvm_version_info}"
     binary = cache.fetch_or_build(source, target, lambda: _compile(source, processor))
     with _llvm_lock:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(processor))

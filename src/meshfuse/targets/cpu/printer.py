@@ -8,7 +8,6 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import ByKind
-from meshfuse.kernel.scalars import Buffer
 from meshfuse.loops.ir import (
     Array,
     Compute,
@@ -19,6 +18,7 @@ from meshfuse.loops.ir import (
     Native,
     Pick,
     Place,
+    Prefetch,
     Read,
     Set,
     Shuffle,
@@ -28,8 +28,8 @@ from meshfuse.loops.ir import (
     Write,
 )
 from meshfuse.loops.narrow import bits_of, is_narrow
+from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.native import link_symbol
-from meshfuse.targets.cpu.vectors import CpuCode
 
 _SLEEF_ACCURACY = {"erfc": "_u15", "hypot": "_u05", "fmod": "", "nextafter": ""}
 _SLEEF_OVERFLOWS_EARLY = ("sinh", "cosh", "asinh", "acosh")
@@ -71,12 +71,6 @@ def _typed(value: Value) -> str:
 
 def _lane_list(lanes: Sequence[int], element: str = "i32") -> str:
     return f"<{len(lanes)} x {element}> <" + ", ".join(f"{element} {lane}" for lane in lanes) + ">"
-
-
-def prefetch_template(buffer: Buffer, index_dtype: torch.dtype, bytes_ahead: int) -> str:
-    address = f"getelementptr {_memory_type(buffer.dtype)}, ptr %{buffer.name}, {element_type(index_dtype)} {{0}}"
-    ahead = f"getelementptr i8, ptr {{previous}}, i64 {bytes_ahead}"
-    return f"{address}\n{ahead}\ncall void @llvm.prefetch.p0(ptr {{previous}}, i32 0, i32 2, i32 1)"
 
 
 class Printer:
@@ -131,11 +125,12 @@ class Printer:
             case Shuffle(result, sources, chosen):
                 return self.shuffle(result, sources, chosen)
             case Native(_, template, operands):
-                *leading, last = template.split("\n")
-                previous = ""
-                for line in leading:
-                    previous = self.temporary(line.format(*map(_name, operands), previous=previous))
-                return last.format(*map(_name, operands), previous=previous)
+                return template.format(*map(_name, operands))
+            case Prefetch(place, bytes_ahead):
+                element = _memory_type(place.buffer.dtype)
+                address = self.temporary(f"getelementptr {element}, ptr %{place.buffer.name}, {_typed(place.offset)}")
+                ahead = self.temporary(f"getelementptr i8, ptr {address}, i64 {bytes_ahead}")
+                return f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)"
             case Read(result, place):
                 return self.read(result, place)
             case Write(place, value):

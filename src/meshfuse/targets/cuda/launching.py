@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from meshfuse.support import torch_runtime
 from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.cuda.driver import bind_context, checked, load_module
 from meshfuse.targets.cuda.source import Entry
-from meshfuse.targets.target import Plan
+from meshfuse.targets.plan import Plan
 
 
 class Module:
@@ -35,7 +36,7 @@ class Module:
 def launcher_of(built: Module, entry: Entry, plan: Plan, blocks: int) -> Callable[[bytes], None]:
     function = built.functions[entry.name]
     index, handle, launch_kernel = built.device_index, ctypes.c_void_p(int(function)), _launch_kernel()
-    current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
+    current_stream, current_device = torch_runtime.current_raw_stream, torch_runtime.current_device
     configuration = functools.lru_cache(maxsize=64)(functools.partial(_configuration, entry, plan, blocks))
     is_only_device, pointer_to = torch.cuda.device_count() == 1, ctypes.c_char_p
 

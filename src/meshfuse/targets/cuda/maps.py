@@ -8,9 +8,9 @@ from meshfuse.loops.ir import Value
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import Pass
 from meshfuse.loops.tiles import crosswise_accesses, emit_tile
+from meshfuse.targets.cuda.code import CudaCode, stepped
 from meshfuse.targets.cuda.schedules import Geometry, Map, SharedTiles, Tiles
 from meshfuse.targets.cuda.staging import Stage
-from meshfuse.targets.cuda.threads import CudaCode, stepped
 
 
 def flat(code: CudaCode, kernel: Kernel, schedule: Map) -> Geometry:

@@ -10,17 +10,23 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.primitives import ByKind
+from meshfuse.loops.builder import Code
 from meshfuse.loops.ir import (
+    Alias,
+    Among,
     Array,
-    Code,
+    Barrier,
     Compute,
+    Exchange,
     Fail,
     Get,
+    GetFromBlock,
     If,
     Loop,
     Native,
     Pick,
     Place,
+    Prefetch,
     Read,
     Set,
     Shuffle,
@@ -28,6 +34,7 @@ from meshfuse.loops.ir import (
     Transpose,
     Value,
     Write,
+    every_statement,
     operands_of,
 )
 from meshfuse.loops.narrow import bits_of, is_narrow
@@ -78,13 +85,6 @@ def _literal(number: float, dtype: torch.dtype) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def _walk(statements: Sequence[Statement]) -> Iterator[Statement]:
-    for statement in statements:
-        yield statement
-        if isinstance(statement, Loop | If):
-            yield from _walk(statement.body)
-
-
 def _is_pairwise(statement: Compute) -> bool:
     """Whether it makes two 16-bit floats at a time."""
     makes_halves = statement.result.dtype in HALF_DTYPES and statement.result.lanes > 1
@@ -93,7 +93,7 @@ def _is_pairwise(statement: Compute) -> bool:
 
 class _Printer:
     def __init__(self, code: Code) -> None:
-        self.uses = Counter(value for statement in _walk(code.body) for value in operands_of(statement))
+        self.uses = Counter(value for statement in every_statement(code.body) for value in operands_of(statement))
         self.in_lane: set[Value] = set()  # vectors that exist only inside one loop over lanes
 
     def block(self, statements: Sequence[Statement]) -> Iterator[str]:
@@ -188,7 +188,18 @@ class _Printer:
                 lanes = (self.lane(sources[at // result.lanes], str(at % result.lanes)) for at in chosen)
                 yield f"{declared}; " + " ".join(f"{result.name}.set({n}, {lane});" for n, lane in enumerate(lanes))
             case Native(result, template, operands):
-                yield (f"const {declared} = " if result else "") + template.format(*map(self.whole, operands)) + ";"
+                yield f"const {declared} = {template.format(*map(self.whole, operands))};"
+            case Prefetch(place):
+                yield f"prefetch({place.buffer.name} + {self.whole(place.offset)});"
+            case Alias(buffer, array):
+                pointer = MEMORY_TYPES[buffer.dtype] + "*"
+                yield f"{pointer} {buffer.name} = ({pointer}){self.array(array)};"
+            case Barrier(among):
+                yield "__syncthreads();" if among is Among.BLOCK else "cluster_arrive(); cluster_wait();"
+            case Exchange(_, value, distance):
+                yield f"const {declared} = shuffle_xor({self.whole(value)}, {distance});"
+            case GetFromBlock(_, array, index, block):
+                yield f"const {declared} = read_from_block(&{self.element(array, index)}, {self.whole(block)});"
             case Read(result, place):
                 yield self.read(declared, result, place)
             case Write(place, value):

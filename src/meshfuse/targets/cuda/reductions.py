@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from meshfuse.graph.symbolic import Axis, ceil_div, hint
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position
 from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
 from meshfuse.kernel.split import piece_axis
 from meshfuse.loops.accumulate import Accumulator, publish, state_of
-from meshfuse.loops.ir import Array, Value, index_add, index_mul
+from meshfuse.loops.ir import Among, Array, Prefetch, Value, index_add, index_mul
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import worth_keeping_on_chip
+from meshfuse.targets.cuda.code import CudaCode, stepped
 from meshfuse.targets.cuda.schedules import (
     BLOCK,
     Columns,
@@ -19,7 +21,7 @@ from meshfuse.targets.cuda.schedules import (
     Rows,
 )
 from meshfuse.targets.cuda.staging import Stage, copy_span, dense_accesses
-from meshfuse.targets.cuda.threads import CudaCode, States, across_cluster, across_team, down_block, stepped
+from meshfuse.targets.cuda.threads import States, across_cluster, across_team, down_block
 from meshfuse.targets.cuda.walks import Kept, Walk, passes_in_loops, passes_in_registers
 
 
@@ -58,7 +60,7 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
         passes_in_loops(code, walk, schedule.unroll, kept, True, combine)
     _store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:
-        code.effect("cluster_arrive(); cluster_wait()")  # the others may still be reading our shared memory
+        code.barrier(Among.CLUSTER)  # the others may still be reading our shared memory
     blocks = ceil_div(rows, schedule.rows_per_block) * spread
     return Geometry(blocks, schedule.team, schedule.rows_per_block, schedule.cluster, schedule.blocks_per_sm)
 
@@ -181,7 +183,7 @@ def _prefetch(code: CudaCode, kernel: Kernel, point: Point) -> None:
             place, _ = point.place(load)
             if place.offset.lanes == 1:
                 with code.when(point.inside(frozenset(kernel.axes))):
-                    code.effect(f"prefetch({load.buffer.name} + {{0}})", place.offset)
+                    code.emit(Prefetch(replace(place, mask=None)))
 
 
 def columns(code: CudaCode, kernel: Kernel, schedule: Columns) -> Geometry:

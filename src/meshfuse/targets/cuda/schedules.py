@@ -1,6 +1,6 @@
 """How a kernel's work is laid over CUDA threads.
 
-`planning` chooses a schedule, and `maps.py` and `reductions.py` give it meaning.
+`planning` lists a kernel's schedules, and `maps.py` and `reductions.py` give it meaning.
 """
 
 from dataclasses import dataclass
@@ -8,28 +8,8 @@ from enum import Enum
 
 from meshfuse.graph.symbolic import Axis, Size
 
-WARP = 32
-BLOCK = 256
-LARGEST_TEAM = 512
-LARGEST_CLUSTER = 8
-VECTOR_BYTES = 16
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """What the planner knows about a device. All allow blocks of 1,024 threads, and grids of 2**31 - 1 blocks."""
-
-    architecture: int
-    multiprocessors: int
-    shared_bytes: int = 99 * 1024  # that one block may have; no GPU since sm_80 allows less
-
-    @property
-    def has_clusters(self) -> bool:
-        return 90 <= self.architecture < 120
-
-    @property
-    def largest_cluster(self) -> int:
-        return LARGEST_CLUSTER if self.has_clusters else 1
+BLOCK = 256  # threads, unless a schedule has a reason for another number
+LARGEST_TEAM = 512  # with more threads in a block, each would have too few registers
 
 
 @dataclass(frozen=True)

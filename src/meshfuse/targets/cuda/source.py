@@ -11,20 +11,14 @@ from meshfuse.graph.symbolic import Size, larger
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.loops.points import by_value_dtype
+from meshfuse.loops.verify import verify
 from meshfuse.targets.cuda import maps, reductions
+from meshfuse.targets.cuda.code import CudaCode
+from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
-from meshfuse.targets.cuda.schedules import (
-    Columns,
-    Geometry,
-    Gpu,
-    Map,
-    Rows,
-    Schedule,
-    SharedTiles,
-    Tiles,
-)
-from meshfuse.targets.cuda.threads import CudaCode
-from meshfuse.targets.target import Plan, Source, Variant
+from meshfuse.targets.cuda.schedules import Columns, Geometry, Map, Rows, Schedule, SharedTiles, Tiles
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.target import Source, Variant
 
 _ALONE = ("const Arguments& arguments = passed;", "const u32 block = blockIdx.x;")
 _MEMBER_OF_BATCH = (
@@ -80,6 +74,7 @@ def emit_source(name: str, variant: Variant, gpu: Gpu) -> Source:
     for number, (kernel, schedule) in enumerate(variant.launches):
         code = CudaCode(kernel, variant.index_dtype, variant.misaligned, gpu)
         geometry = _generate(code, kernel, schedule)
+        verify(code, thread_numbers=(code.x, code.y))
         entry_name = name + f"_step{number}" * (number > 0)
         shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
         entries.append(Entry(entry_name, geometry, shared_bytes, gpu.architecture >= 90, variant.capacity))

@@ -10,8 +10,7 @@ from meshfuse.kernel.scalars import TRUE, Buffer, Load, Rewriter, Scalar
 from meshfuse.loops.ir import all_of
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import Pass
-from meshfuse.targets.cuda.printer import C_TYPES
-from meshfuse.targets.cuda.threads import CudaCode, stepped
+from meshfuse.targets.cuda.code import CudaCode, stepped
 
 
 class Stage:
@@ -23,10 +22,7 @@ class Stage:
         loads: dict[Scalar, Scalar] = {}
         buffers: dict[Store, Buffer] = {}
         for number, access in enumerate(accesses):
-            buffer = Buffer(f"staged{number}", access.buffer.dtype)
-            pointer, at = C_TYPES[buffer.dtype] + "*", code.shared(buffer.dtype, 1, length).shared_at
-            assert at is not None
-            code.effect(f"{pointer} {buffer.name} = ({pointer})(shared_memory + {{0}})", at)
+            buffer = code.shared_buffer(f"staged{number}", access.buffer.dtype, length)
             if isinstance(access, Load):
                 loads[access] = Load(buffer, offset, TRUE)
                 self.copies_in.append(Store(buffer, offset, access, frozenset(kernel.axes)))

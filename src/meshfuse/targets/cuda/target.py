@@ -9,15 +9,14 @@ import torch
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer, axes_of
 from meshfuse.targets.cuda.launching import Module, launcher_of
+from meshfuse.targets.cuda.machine import VECTOR_BYTES, Gpu
 from meshfuse.targets.cuda.nvrtc import compile_cubin
-from meshfuse.targets.cuda.planning import plan_kernel
+from meshfuse.targets.cuda.planning import CudaPlanner
 from meshfuse.targets.cuda.planning.measures import widest_lanes
-from meshfuse.targets.cuda.schedules import (
-    VECTOR_BYTES,
-    Gpu,
-)
 from meshfuse.targets.cuda.source import Entry, emit_source
-from meshfuse.targets.target import Plan, Source, Variant
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.planning import Planner
+from meshfuse.targets.target import Source, Variant
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ class CudaTarget:
     def buffers_to_align(self, kernel: Kernel) -> set[Buffer]:
         return {access.buffer for access in kernel.accesses if axes_of(access.offset)}
 
-    def plan(self, kernel: Kernel, plan: Plan) -> None:
-        plan_kernel(self.gpu, kernel, plan)
+    def planner(self) -> Planner:
+        return CudaPlanner(self.gpu)
 
     def emit(self, name: str, variant: Variant) -> Source:
         return emit_source(name, variant, self.gpu)

@@ -1,92 +1,19 @@
-"""The loop IR as CUDA threads see it, and the ways that they combine their states."""
+"""The ways that CUDA threads combine their states: in a warp, a block or a cluster."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
-import torch
-
-from meshfuse.graph import primitives as P
-from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.combiners import Simple
-from meshfuse.graph.primitives import Primitive
-from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
-from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import Buffer, Reduction
+from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.scalars import Reduction
 from meshfuse.loops.accumulate import State, choose, identity_of
-from meshfuse.loops.ir import Array, Code, Value, index_add, index_mul
-from meshfuse.loops.narrow import overflowing, through_float32
-from meshfuse.loops.points import Point
-from meshfuse.targets.cuda.printer import C_TYPES
-from meshfuse.targets.cuda.schedules import LARGEST_CLUSTER, LARGEST_TEAM, WARP, Gpu
+from meshfuse.loops.ir import Among, Array, Value
+from meshfuse.targets.cuda.code import CudaCode
+from meshfuse.targets.cuda.machine import LARGEST_CLUSTER, WARP
+from meshfuse.targets.cuda.schedules import LARGEST_TEAM
 
 States = dict[Reduction, State]
 
 _MOST_WARPS = LARGEST_TEAM // WARP  # in a block
-_OPAQUE = Primitive("opaque", None, "opaque({0})")
-_SATURATING = {
-    torch.float8_e4m3fn: Primitive("saturating_e4m3", None, "saturating_float8_e4m3fn({0})"),
-    torch.float8_e5m2: Primitive("saturating_e5m2", None, "saturating_float8_e5m2({0})"),
-}
-
-
-class CudaCode(Code):
-    def __init__(self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer], gpu: Gpu) -> None:
-        super().__init__(kernel, index_dtype, misaligned)
-        self.gpu = gpu
-        self.shared_bytes: Size = 0
-        self.peak_shared_bytes: Size = 0
-        self.x, self.y, self.block = (
-            self.native(name, (), index_dtype) for name in ("threadIdx.x", "threadIdx.y", "block")
-        )
-
-    def expand(self, primitive: Primitive, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
-        source = operands[-1].dtype
-        is_packed = primitive.packed and source in HALF_DTYPES and max(operand.lanes for operand in operands) > 1
-        is_half_cast = (
-            primitive is P.cast and torch.float32 in (source, dtype) and (source in HALF_DTYPES or dtype in HALF_DTYPES)
-        )
-        if is_packed or (is_half_cast and (operands[0].constant is None or dtype != torch.float32)):
-            return None
-        if primitive is P.cast and source in (torch.float32, torch.float64) and dtype == torch.uint8:
-            return operands[0].to(torch.int64).to(dtype)  # as eager does, so that a negative number wraps
-        if primitive in (P.div, P.rem) and source in (torch.int8, torch.int16):
-            # NVRTC 13.0 gets a vector of int8 wrong when it sees the divisor to be a negative power of two.
-            dividend, divisor = (operand.to(torch.int32).map(_OPAQUE) for operand in operands)
-            return dividend.map(primitive, divisor).to(dtype)
-        if primitive is P.cast and source == torch.float32 and dtype in _SATURATING and self.gpu.architecture >= 89:
-            return overflowing(self.compute(_SATURATING[dtype], operands, torch.uint8), operands[0], dtype)
-        return through_float32(self, primitive, operands, dtype)
-
-    def size(self, size: Size) -> Value:
-        return Point(self).index(size)
-
-    def split_block(self, inner: Size) -> tuple[Value, Value]:
-        """blockIdx.x as (outer, inner)."""
-        block = Axis("block", 2**31)
-        point = Point(self, counters={block: self.block})
-        return point.index(block // inner), point.index(block % inner)
-
-    def shared(self, dtype: torch.dtype, lanes: int, length: Size) -> Array:
-        array = self.array(dtype, lanes, length, self.size(self.shared_bytes))
-        self.shared_bytes += ceil_div(length * lanes * dtype.itemsize, 16) * 16
-        return array
-
-    @contextmanager
-    def borrowing_shared(self) -> Iterator[None]:
-        """Shared arrays made inside are free for reuse afterwards."""
-        start = self.shared_bytes
-        yield
-        self.peak_shared_bytes, self.shared_bytes = larger(self.peak_shared_bytes, self.shared_bytes), start
-        self.barrier()
-
-    def barrier(self) -> None:
-        self.effect("__syncthreads()")
-
-
-def stepped(start: Value, count: Value | int, step: Value | int) -> Value:
-    """start + count * step"""
-    code = start.code
-    return start.map(index_add, (count if isinstance(count, Value) else code.constant(count)).map(index_mul, step))
 
 
 def _put_in_shared_memory(
@@ -106,7 +33,7 @@ def _across_lanes(code: CudaCode, reduction: Reduction, state: State, width: Val
     while distance:
         is_inside = width > distance
         if is_inside.constant is not False:
-            other = tuple(code.effect(f"shuffle_xor({{0}}, {distance})", part, dtype=part.dtype) for part in state)
+            other = tuple(code.exchange(part, distance) for part in state)
             if isinstance(reduction.combiner, Simple):
                 merged = reduction.combiner.merge(state, other)
             else:  # merging in the same order on both sides, they round alike
@@ -152,21 +79,15 @@ def _set_all(code: CudaCode, arrays: Mapping[Reduction, Sequence[Array]], states
             code.set(array, part)
 
 
-def _from_block(code: CudaCode, array: Array, rank: Value) -> Value:
-    assert array.shared_at is not None
-    template = f"read_from_block(({C_TYPES[array.dtype]}*)(shared_memory + {{0}}), {{1}})"
-    return code.effect(template, array.shared_at, rank, dtype=array.dtype)
-
-
 def across_cluster(code: CudaCode, states: States, cluster: Size) -> States:
     """Merge the states of the blocks of a cluster, each reading the others' shared memory."""
     arrays = _put_in_shared_memory(code, states, 1, code.constant(0), code.x.equals(0))
-    code.effect("cluster_arrive(); cluster_wait()")
+    code.barrier(Among.CLUSTER)
     most = _at_most(cluster, LARGEST_CLUSTER)
     rank = code.x & (code.size(cluster) - 1)
     merged = {}
     for reduction in states:
-        theirs = tuple(_from_block(code, array, rank) for array in arrays[reduction])
+        theirs = tuple(code.get_from_block(array, code.constant(0), rank) for array in arrays[reduction])
         merged[reduction] = _across_lanes(code, reduction, theirs, code.size(cluster), most)
     return merged
 

@@ -10,8 +10,9 @@ from meshfuse.loops.accumulate import Accumulator, publish, state_of
 from meshfuse.loops.ir import Array, Value, all_of
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import Pass, passes_of
+from meshfuse.targets.cuda.code import CudaCode, stepped
 from meshfuse.targets.cuda.schedules import Rows
-from meshfuse.targets.cuda.threads import CudaCode, States, stepped
+from meshfuse.targets.cuda.threads import States
 
 
 class Walk:

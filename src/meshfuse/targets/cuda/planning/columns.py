@@ -1,9 +1,13 @@
 """Schedules for reductions along outer axes, where vectors run across neighbouring results."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.split import split_rows
-from meshfuse.loops.row_passes import passes_of
+from meshfuse.loops.row_passes import merge_passes, passes_of
+from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,
@@ -16,24 +20,28 @@ from meshfuse.targets.cuda.planning.measures import (
     unroll_for,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import (
-    BLOCK,
-    LARGEST_TEAM,
-    WARP,
-    Columns,
-    Gpu,
-)
-from meshfuse.targets.splitting import (
-    Planner,
-    plan_after_pieces,
-    widened_columns,
-)
-from meshfuse.targets.target import Plan
+from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Columns
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.planning import Planner
+from meshfuse.targets.splitting import widened_columns
 
 HELD_BYTES = 128  # of a column, per thread, in registers
+MOST_HELD = 32  # positions per thread, each of which is written out in the code
+DEEPEST_BLOCK = 32  # threads down a column; more would leave too few across for whole sectors of memory
+HEAVY_STATE_BYTES = 32  # per vector; beyond it a block needs so many registers that an SM holds fewer
+MOST_IDLE = 8  # of this many threads across, one may have no column
+FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
 
 
-def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
+def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+    if schedule := _in_registers(gpu, kernel):
+        yield plan.then(kernel, schedule)
+    yield _in_loops(planner, gpu, merge_passes(kernel), plan, may_split)
+    if may_split and not kernel.reduces_innermost:
+        yield _in_loops(planner, gpu, merge_passes(kernel), plan, may_split=False)
+
+
+def _in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     """For short columns that are read more than once. Narrow vectors leave room for many of them in a thread."""
     length = extent_of(kernel.reduced)
     if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
@@ -41,8 +49,8 @@ def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     load_bytes = loaded_bytes(kernel) or 1
     widest = dividing(widest_lanes(kernel), _contiguous_columns(kernel))
     lanes = max(widest // 4, min(widest, 2))
-    down = power_of_two(ceil_div(length, max(min(HELD_BYTES // (lanes * load_bytes), 32), 1)))
-    if down > 32:
+    down = power_of_two(ceil_div(length, max(min(HELD_BYTES // (lanes * load_bytes), MOST_HELD), 1)))
+    if down > DEEPEST_BLOCK:
         return None
     across = max(min(WARP, LARGEST_TEAM // down), BLOCK // 2 // down)
     if down > 1 and across * down * lanes * state_bytes(kernel.reductions) > gpu.shared_bytes:
@@ -50,7 +58,7 @@ def columns_in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     return Columns(lanes, ceil_div(length, down), across, down, in_registers=True)
 
 
-def plan_columns(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner: Planner) -> None:
+def _in_loops(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Plan:
     kernel, kept = widened_columns(kernel, plan, widest_lanes(kernel)) if may_split else (kernel, ())
     first = split_rows(kernel, 1, kept, plan.prefix).partial if kept else kernel
     lanes = dividing(widest_lanes(first), _contiguous_columns(first))
@@ -60,27 +68,27 @@ def plan_columns(gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, planner:
     across = min(power_of_two(vectors), max(WARP, BLOCK // power_of_two(ceil_div(length, SHORTEST_PIECE))))
 
     def is_too_wide(across: int) -> bool:
-        wastes_threads = -vectors % across * 8 > vectors
+        wastes_threads = -vectors % across * MOST_IDLE > vectors
         return wastes_threads or (not may_split and vectors < across * gpu.multiprocessors)
 
-    while across > (8 if lanes > 2 else 16) and is_too_wide(across):
+    narrowest = 8 if lanes > 2 else 16  # threads whose vectors still fill a sector or two
+    while across > narrowest and is_too_wide(across):
         across //= 2
     down = min(BLOCK // across, power_of_two(length))
     # Where blocks need many registers there are fewer, each with more loads in flight.
-    is_heavy = state_bytes(first.reductions) * lanes > 32
+    is_heavy = state_bytes(first.reductions) * lanes > HEAVY_STATE_BYTES
     blocks_per_sm = BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM
     tiles, slots = ceil_div(vectors, across), gpu.multiprocessors * blocks_per_sm
     pieces = _filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
     unroll = unroll_for(first, lanes) * (2 if is_heavy and (pieces > 1 or kept) and lanes > 2 else 1)
-    shape = lanes, unroll, plan.tuned("across", across), plan.tuned("down", down)
+    schedule, tuned = Columns(lanes, unroll, across, down), ("across", "down")
     if pieces == 1 and not kept:
-        plan.add(kernel, Columns(*shape))
-        return
-    size = plan.tuned("pieces", pieces)
+        return plan.then(kernel, schedule, tuned)
+    plan, size = plan.tuned("pieces", pieces)
     split = split_rows(kernel, size, kept, plan.prefix)
-    plan.add(split.partial, Columns(*shape, size, blocks_per_sm))
-    plan_after_pieces(split, plan, planner)
+    schedule = replace(schedule, pieces=size, blocks_per_sm=blocks_per_sm)
+    return planner.after_pieces(split, plan.then(split.partial, schedule, tuned))
 
 
 def _contiguous_columns(kernel: Kernel) -> Size:
@@ -97,4 +105,4 @@ def _contiguous_columns(kernel: Kernel) -> Size:
 def _filling_waves(tiles: int, slots: int) -> int:
     """The fewest pieces to a tile that leave few of the GPU's slots empty in the last wave of blocks."""
     choices = [max(waves * slots // tiles, 1) for waves in (1, 2, 3)]
-    return max(choices, key=lambda pieces: min(pieces * tiles / (ceil_div(pieces * tiles, slots) * slots), 0.85))
+    return max(choices, key=lambda pieces: min(pieces * tiles / (ceil_div(pieces * tiles, slots) * slots), FULL_WAVE))

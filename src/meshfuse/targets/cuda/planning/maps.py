@@ -1,9 +1,12 @@
 """Schedules for kernels that reduce nothing."""
 
+from collections.abc import Iterator
+
 from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BYTES_PER_BLOCK,
     ceil_div,
@@ -12,15 +15,16 @@ from meshfuse.targets.cuda.planning.measures import (
     power_of_two,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import (
-    BLOCK,
-    WARP,
-    Gpu,
-    Map,
-    SharedTiles,
-    Tiles,
-)
-from meshfuse.targets.target import Plan
+from meshfuse.targets.cuda.schedules import BLOCK, Map, SharedTiles, Tiles
+from meshfuse.targets.plan import Plan
+
+SMALLEST_TILE = 4  # lanes; narrower vectors waste most of each sector of memory
+LARGEST_TILE = 8  # lanes; a larger square does not fit a thread's registers
+SHARED_TILE = 64  # elements to a side, so that a line of it is a whole line of the cache
+MOST_STAGED_BYTES = 16  # for each element, with which that square still fits shared memory
+SELDOM_CROSSED_ROW = 2 * WARP  # vectors; most warps then have no vector that crosses into the next row
+LONG_ROW = 8 * BLOCK  # vectors; most blocks then have none
+MANY_BLOCKS = 16  # for each SM, so that halving their number leaves none idle
 
 
 def _stored_lanes(kernel: Kernel, lanes: int) -> int:
@@ -34,23 +38,32 @@ def _stored_lanes(kernel: Kernel, lanes: int) -> int:
     return lanes
 
 
-def choose_map(gpu: Gpu, kernel: Kernel, plan: Plan) -> Map | Tiles | SharedTiles:
-    if not kernel.axes:
-        return Map(1, 1, WARP)
-    lanes = widest_lanes(kernel)
-    if across := crosswise_axes(kernel):
-        aligned = dividing(dividing(lanes, kernel.axes[-1].extent), extent_of(across))
-        staged_bytes = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across))
-        if aligned < 4 and staged_bytes <= 16:
-            return SharedTiles(across, 64, 4)
-        side = min(aligned if aligned >= 4 else lanes, 8)
-        return Tiles(side, across, (8, 32) if side == 8 else (16, 16))
+def candidates(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+    schedules = [*_tiles(kernel), *_flat(gpu, kernel, plan)] if kernel.axes else [Map(1, 1, WARP)]
+    return (plan.then(kernel, schedule) for schedule in schedules)
+
+
+def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
+    """For tensors whose layouts disagree."""
+    lanes, across = widest_lanes(kernel), crosswise_axes(kernel)
+    if not across:
+        return
+    aligned = dividing(dividing(lanes, kernel.axes[-1].extent), extent_of(across))
+    staged_bytes = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across))
+    if aligned < SMALLEST_TILE and staged_bytes <= MOST_STAGED_BYTES:
+        yield SharedTiles(across, SHARED_TILE, BLOCK // SHARED_TILE)
+    side = min(aligned if aligned >= SMALLEST_TILE else lanes, LARGEST_TILE)
+    # Along the innermost axis, the block's threads cover one line of the cache.
+    yield Tiles(side, across, (8, 32) if side == LARGEST_TILE else (16, 16))
+
+
+def _flat(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map]:
+    lanes, inner = widest_lanes(kernel), kernel.axes[-1].extent
     stored = _stored_lanes(kernel, lanes)
-    inner = kernel.axes[-1].extent
-    if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= 64 * stored:
+    if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= SELDOM_CROSSED_ROW * stored:
         # Two vectors share the work of finding their row. They end in the next more often, unless rows are long.
-        unroll = 2 if hint(inner) >= 8 * BLOCK * stored else 1
-        return Map(stored, unroll, BLOCK // unroll, tests_for_row_end=True)
-    is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * 16
+        unroll = 2 if hint(inner) >= LONG_ROW * stored else 1
+        yield Map(stored, unroll, BLOCK // unroll, tests_for_row_end=True)
+    is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * MANY_BLOCKS
     unroll = power_of_two(ceil_div(BYTES_PER_BLOCK, element_bytes(kernel) * stored * BLOCK))
-    return Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)
+    yield Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)

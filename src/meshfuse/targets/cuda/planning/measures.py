@@ -3,7 +3,8 @@
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
-from meshfuse.targets.cuda.schedules import LARGEST_TEAM, VECTOR_BYTES, WARP
+from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP
+from meshfuse.targets.cuda.schedules import LARGEST_TEAM
 
 BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data

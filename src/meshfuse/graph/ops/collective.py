@@ -1,7 +1,7 @@
 """How one rank's graph holds communication.
 
-A collective is a `Call` whose target is a `Collective`, so it keeps its order and is never dropped. On a process
-group there are only these, all on dense tensors whose first dim, written g below, counts the group's ranks:
+A `Collective` keeps its order and is never dropped. On a process group there are only these, all on dense tensors
+whose first dim, written g below, counts the group's ranks:
 
     all_reduce   x -> x        reduce_scatter   g x -> x        broadcast   x -> x
     all_gather   x -> g x      all_to_all       g x -> g x
@@ -12,16 +12,22 @@ Between meshes there is no group, and every kind is a batch of sends and receive
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.ir import Call, Node, Operand, Result, Shape, TensorType, positions
-from meshfuse.graph.layout import dense_strides, layout_of
-from meshfuse.graph.symbolic import Size
+from meshfuse.graph.factors import Factor, Operation
+from meshfuse.graph.ir import Compound, Cost, Node, Result, Shape, TensorType, positions
+from meshfuse.graph.layout import dense_strides, is_dense
+from meshfuse.graph.pieces import Pieces
+from meshfuse.graph.symbolic import Size, hint, larger, total
+
+if TYPE_CHECKING:
+    from meshfuse.graph.interpret import Interpreter
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,9 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Collective:
+class Collective(Compound):
+    """Its value is the list of its results."""
+
     kind: str  # as in a report
     team: Team
     reduction: str | None = None  # sum, product, min or max
@@ -62,14 +70,43 @@ class Collective:
     is_fused: bool = False
     reason: str = field(default="", compare=False)  # why it is needed, for reports
 
+    def factors(self, operation: Operation) -> Iterator[Factor]:
+        """Any dim can be cut but the one that counts ranks."""
+        if self.team.group is None or self.counts:
+            return
+        in_operand = int(self.kind in ("reduce_scatter", "all_to_all"))
+        in_result = int(self.kind in ("all_gather", "all_to_all"))
+        for dim in range(len(operation.operands[0].shape) - in_operand):
+            yield Factor(((dim + in_operand,),), ((dim + in_result,),))
+
+    def for_piece(self, pieces: Pieces) -> list[Node]:
+        return [on_group(self, Tensor(pieces.builder, pieces.operands[0])).node]
+
+    def travelling_bytes(self, operation: Operation) -> Size:
+        """On a group, the size of its larger tensor. Otherwise all that this rank sends and receives."""
+        sent, received = (
+            total(node.numel * node.dtype.itemsize for node in nodes)
+            for nodes in (operation.operands, operation.results)
+        )
+        if self.is_fused:
+            return sent
+        return larger(sent, received) if self.team.group else sent + received
+
+    def cost(self, operation: Operation) -> Cost:
+        return Cost(0, hint(self.travelling_bytes(operation)))
+
+    def reference(self, operation: Operation, values: Sequence[Any], interpreter: Interpreter) -> Any:
+        assert interpreter.perform is not None, "this graph communicates"
+        results = [interpreter.empty_result(result) for result in operation.results]
+        interpreter.perform(self, [value.contiguous() for value in values], results)
+        return results
+
     def __str__(self) -> str:
         return self.kind
 
 
 def collective_of(node: Node) -> Collective | None:
-    """The collective that a node calls, if it does."""
-    is_collective = isinstance(node.op, Call) and isinstance(node.op.target, Collective)
-    return node.op.target if is_collective else None  # type: ignore[attr-defined]
+    return node.op if isinstance(node.op, Collective) else None
 
 
 def all_reduce(x: Tensor, team: Team, reduction: str = "sum") -> Tensor:
@@ -153,9 +190,7 @@ def on_group(collective: Collective, x: Tensor) -> Tensor:
 def communicate(
     builder: Builder, collective: Collective, operands: Sequence[Tensor], types: Sequence[TensorType]
 ) -> list[Tensor]:
-    """The call's value is the list of its results."""
-    op = Call(collective, tuple(map(Operand, range(len(operands)))), {}, is_listed=False)
-    call = builder.add(op, [dense(operand).node for operand in operands], None)
+    call = builder.add(collective, [dense(operand).node for operand in operands], None)
     return [
         Tensor(builder, builder.add(Result(dense_strides(type.shape), (number,)), [call], type))
         for number, type in enumerate(types)
@@ -165,13 +200,6 @@ def communicate(
 def dense(x: Tensor) -> Tensor:
     """In memory, row-major and with no gaps, which is the one layout that all ranks are sure to agree on."""
     return x if is_dense(x.node) else x.stored()
-
-
-def is_dense(node: Node) -> bool:
-    layout, shape = layout_of(node), node.shape
-    return layout is not None and all(
-        extent == 1 or ours == wanted for extent, ours, wanted in zip(shape, layout.strides, dense_strides(shape))
-    )
 
 
 def _longest(extents: Sequence[Size]) -> Size:

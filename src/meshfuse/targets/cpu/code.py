@@ -10,19 +10,15 @@ from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
-from meshfuse.loops.ir import Code, Value
+from meshfuse.loops.builder import Code
+from meshfuse.loops.ir import Value
 from meshfuse.loops.narrow import through_float32, to_bfloat16
 from meshfuse.loops.points import Point
 from meshfuse.targets.cpu import maths
-from meshfuse.targets.cpu.native import Processor
+from meshfuse.targets.cpu.machine import Processor
 
 # A NaN that one of these returns is an operand's, or else the processor's default.
 _PASS_NANS_ON = (P.add, P.sub, P.mul, P.div, P.fma, P.neg)
-
-
-def vector_lanes(processor: Processor) -> int:
-    """Of float32."""
-    return 16 if processor.has("avx512f") else 8 if processor.has("avx2") else 4
 
 
 class CpuCode(Code):
@@ -30,7 +26,7 @@ class CpuCode(Code):
         self, kernel: Kernel, index_dtype: torch.dtype, misaligned: frozenset[Buffer], processor: Processor
     ) -> None:
         super().__init__(kernel, index_dtype, misaligned)
-        self.processor, self.lanes = processor, vector_lanes(processor)
+        self.processor, self.lanes = processor, processor.lanes
         self.non_temporal: set[Buffer] = set()  # written past the cache
         self._with_short_nans: set[Value] = set()  # widened from bfloat16, or computed from such values
 

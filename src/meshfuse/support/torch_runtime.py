@@ -1,0 +1,23 @@
+"""The private names of torch that running a program needs. Those that tracing needs are in the front end.
+
+Each takes a fraction of the time of its public form, or has none. Importing this does not import Dynamo.
+"""
+
+from typing import Any
+
+import torch
+
+_guards: Any = torch._C._dynamo.guards
+
+# These skip the dispatcher.
+empty_cpu = _guards._empty_strided_cpu
+empty_cuda = _guards._empty_strided_cuda
+reinterpret_tensor = _guards._reinterpret_tensor
+
+# A CPU build of torch has neither.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+frame_evaluation = torch._C._dynamo.eval_frame
+record_op = torch._C._profiler._RecordFunctionFast
+without_dispatch_modes = torch._C._DisableTorchDispatch

@@ -1,0 +1,24 @@
+"""What the planner knows about a GPU."""
+
+from dataclasses import dataclass
+
+WARP = 32
+LARGEST_CLUSTER = 8
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """All GPUs allow blocks of 1,024 threads, and grids of 2**31 - 1 blocks."""
+
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int = 99 * 1024  # that one block may have; no GPU since sm_80 allows less
+
+    @property
+    def has_clusters(self) -> bool:
+        return 90 <= self.architecture < 120
+
+    @property
+    def largest_cluster(self) -> int:
+        return LARGEST_CLUSTER if self.has_clusters else 1

@@ -1,0 +1,90 @@
+"""Lists the legal plans of a kernel, best guess first, and chooses one.
+
+The order in which kinds of schedule are tried is the same for every target, and is here. A target's planner supplies
+the schedules of each kind. Planning is pure: it depends on the kernel, its sizes and the planner's own fields alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from meshfuse.kernel.axes import unroll_tiny_axes
+from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.scalars import Load
+from meshfuse.kernel.scopes import Kind
+from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_first
+from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.splitting import scattered_axes
+
+_WORTH_TRANSPOSING = 1 << 18  # elements; a smaller tensor stays in the cache, in whatever order it is read
+
+
+def choose(candidates: Iterator[Plan]) -> Plan:
+    """The best guess. Candidates are made lazily, so the others cost nothing."""
+    return next(candidates)
+
+
+class Planner(ABC):
+    """Each method that yields plans extends `plan` by the launches of one kernel.
+
+    A kernel `may_split` unless it is itself the second launch of a reduction that was cut into pieces.
+    """
+
+    def candidates(self, kernel: Kernel, plan: Plan, may_split: bool = True) -> Iterator[Plan]:
+        if kernel.kind is Kind.NESTED:
+            yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
+            return
+        kernel = self.unrolled(kernel)
+        yield from self.after_copying(kernel, plan)
+        if kernel.kind is Kind.MAP:
+            yield from self.maps(kernel, plan)
+        elif kernel.kind is Kind.ROWS_AND_COLUMNS:
+            yield from self.rows_and_columns(kernel, plan)
+            yield self.in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan)
+        else:
+            is_along_rows = self.runs_along_rows(kernel)
+            if not is_along_rows or (may_split and scattered_axes(kernel, plan)):
+                yield from self.columns(kernel, plan, may_split)
+            if is_along_rows:
+                yield from self.rows(kernel, plan, may_split)
+
+    def unrolled(self, kernel: Kernel) -> Kernel:
+        return unroll_tiny_axes(kernel)
+
+    def runs_along_rows(self, kernel: Kernel) -> bool:
+        """Whether vectors should run along a row, and not across neighbouring rows."""
+        return kernel.reduces_innermost
+
+    def after_copying(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        """If a large reduction reads a tensor against its grain, copying it in tiles first is the faster way."""
+        is_large_reduction = kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING
+        across = crosswise_axes(kernel, plan.size) if is_large_reduction else ()
+        accesses = crosswise_accesses(kernel, across) if across else []
+        loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
+        if loads:
+            yield self.in_turn(*transpose_first(kernel, loads, plan.prefix), plan)
+
+    @abstractmethod
+    def maps(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]: ...
+
+    @abstractmethod
+    def rows(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]: ...
+
+    @abstractmethod
+    def columns(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]: ...
+
+    @abstractmethod
+    def rows_and_columns(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        """Those that do both in one reading, if there are any."""
+
+    def in_turn(self, parts: Sequence[Kernel], scratch: Scratch, plan: Plan) -> Plan:
+        """Runs the kernels that one was taken apart into, each by its best guess."""
+        plan = plan.with_scratch(scratch)
+        for part in parts:
+            plan = next(self.candidates(part, plan))
+        return plan
+
+    def after_pieces(self, split: Split, plan: Plan) -> Plan:
+        """Adds the launches that follow a plan's launch of `split.partial`."""
+        plan = next(self.candidates(split.finish, plan.with_scratch(split.scratch), may_split=False))
+        return next(self.candidates(split.rest, plan)) if split.rest else plan
