@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("ranks")
 
 from ranks import controller, worker  # noqa: E402
 from ranks.world import world  # noqa: E402, F401
+from traces import forget_traces  # noqa: E402
 
 
 def pytest_configure(config):
@@ -17,9 +18,16 @@ def pytest_configure(config):
         return  # it has its controller's environment
     config.pluginmanager.register(controller.Controller(), "ranks")
 
-    cache = tempfile.TemporaryDirectory(prefix="meshfuse-cache-")
-    os.environ["MESHFUSE_CACHE_DIR"] = cache.name
-    config.add_cleanup(cache.cleanup)
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the folder, and so share their kernels
+        cache = tempfile.TemporaryDirectory(prefix="meshfuse-cache-")
+        os.environ["MESHFUSE_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def traces_of_one_module():
+    yield
+    forget_traces()
 
 
 def pytest_runtest_setup(item):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from shim import ShimTarget
 from torch.utils._pytree import tree_leaves, tree_map_only
+from traces import trace_of
 
-import meshfuse
 from meshfuse import targets
 from meshfuse.frontend.calling import warm_start
 from meshfuse.frontend.calling.compiler import Compiler
@@ -109,8 +109,10 @@ def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, 
     With `in_float64`, eager computes in float64 and rounds its results to the first argument's dtype.
     """
     device = device_of(target)
-    with generating_for(target):
-        report, actual = report_and_result(_run, meshfuse.jit(function), args, device)
+    with generating_for(target), trace_of(function, args, device) as trace, compilations() as made:
+        actual = _run(trace.jitted, args, device)
+        (trace.compilation,) = made or [trace.compilation]
+        report = graphs.report_of(trace.compilation)
     expected = _run(_widened(function) if in_float64 else function, args, device)
     torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
     for ours, eagers in zip(actual[0], expected[0]):

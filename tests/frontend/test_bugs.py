@@ -9,8 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import meshfuse
+from meshfuse.errors import InternalError
 from meshfuse.frontend import repro
 from meshfuse.frontend.calling import compiled_graph
+from meshfuse.frontend.jit import graphs
 from meshfuse.graph.ir import Origin
 
 
@@ -45,6 +47,12 @@ def script_named_in(error):
 
 def wave(x):
     return x.sin() * torch.tensor([2.0, float("inf")])
+
+
+def test_a_slip_of_ours_while_tracing_is_not_hidden_by_running_in_python(monkeypatch):
+    monkeypatch.setattr(graphs, "current_recording", lambda: None)
+    with pytest.raises(InternalError, match="while it traced this call: AssertionError"):
+        meshfuse.jit(wave)(torch.ones(3, 2))
 
 
 def test_the_advice_works(compiler, plant, monkeypatch):

@@ -12,15 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from sharded_programs import PROGRAMS, example, global_graphs
+from sharding.one_process import mesh_for, perform, piece_of, sharding_for
 
 from meshfuse.frontend.aten import annotations
 from meshfuse.graph.combiners import SUM
 from meshfuse.graph.interpret import interpret
-from meshfuse.graph.ops.collective import Team
 from meshfuse.graph.verify import verify
 from meshfuse.sharding.joint import Constraints, join
 from meshfuse.sharding.partition import partition
-from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.propagate import propagate
 
 CASES = int(os.environ.get("SHARDING_CASES", "3"))  # for each program
@@ -33,53 +32,6 @@ MESHES = [
     [((2, 1, 2), (0, 2, 1, 3))],
     [((2, 2), (0, 1, 2, 3)), ((2,), (3, 1)), ((1,), (2,)), ((3,), (0, 1, 2))],
 ]
-REDUCE = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
-
-
-def mesh_for(rank, shape, ranks):
-    mesh = Mesh(shape, ranks)
-    if rank not in ranks:
-        return mesh
-    lines = [mesh.line(axis, rank) for axis in mesh.axes]
-    return Mesh(shape, ranks, tuple(Team(line, rank, "a group", tuple(sorted(line))) for line in lines))
-
-
-def perform(mail, collective, operands, results):
-    """`mail` has a queue for each sender and receiver."""
-    rank, group = collective.team.rank, collective.team.group_ranks
-    if collective.team.group is None:
-        for receiver, operand in zip(collective.receivers, operands):
-            mail[rank, receiver].put((collective.kind, operand))
-    else:
-        for number, receiver in enumerate(group):
-            is_cut = collective.kind in ("reduce_scatter", "all_to_all")
-            mail[rank, receiver].put((collective.kind, operands[0][number] if is_cut else operands[0]))
-    received = []
-    for sender in collective.senders if collective.team.group is None else group:
-        kind, tensor = mail[sender, rank].get(timeout=30)
-        assert kind == collective.kind
-        received.append(tensor)
-    if collective.team.group is not None:
-        received = [
-            functools.reduce(REDUCE[collective.reduction], received) if collective.reduction else torch.stack(received)
-        ]
-    for result, tensor in zip(results, received, strict=True):
-        assert result.shape == tensor.shape
-        result.copy_(tensor)
-
-
-def piece_of(tensor, sharding, rank):
-    """As DTensor lays it out, worked out apart from the compiler."""
-    if rank not in sharding.mesh.ranks:
-        return None
-    mesh = sharding.mesh
-    for placement, size, at in zip(sharding.placements(tensor.shape), mesh.shape, mesh.coordinates(rank)):
-        if placement is SUM:
-            tensor = tensor * (size if at == 0 else -1)
-        elif placement is not None:
-            pieces = tensor.chunk(size, placement)
-            tensor = pieces[at] if at < len(pieces) else tensor.narrow(placement, 0, 0)
-    return tensor.contiguous()
 
 
 def random_location(generator, meshes, tensor, may_be_partial):
@@ -88,10 +40,6 @@ def random_location(generator, meshes, tensor, may_be_partial):
         may_be_partial and tensor.is_floating_point()
     )
     return shape, ranks, [generator.choice(choices) for _ in shape], tensor.shape
-
-
-def sharding_for(rank, shape, ranks, placements, tensor_shape):
-    return Sharding.of(mesh_for(rank, shape, ranks), placements, tuple(tensor_shape))
 
 
 def run_rank(rank, mail, joint, meshes, located, asked, arguments, tangents, expected):

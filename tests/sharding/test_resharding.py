@@ -1,6 +1,5 @@
-"""Every pair of producer and consumer: the values, and the collective chosen."""
+"""Resharding on real ranks: the values, and the collective chosen. test_every_pair.py has the long lists of cases."""
 
-import itertools
 import math
 
 import pytest
@@ -66,14 +65,6 @@ def test_the_collective_on_one_axis(world):
         report = mf.explain(mf.shard, produced(numbers(world, 5, 7), mesh, [producer]), mesh, [consumer])
         assert kinds(report) == expected, (producer, consumer)
         assert all(each.team == (0, 1, 2) and each.root is None for each in report.collectives)
-
-
-@on_ranks(least=4, most=4)
-def test_values_when_two_axes_change(world):
-    mesh, x = world.mesh(2, 2), numbers(world, 5, 8)  # the rows do not divide, and the columns do
-    both = list(itertools.product([R, S0, S1, SUM], repeat=2))
-    with mf.disabled():  # the same collectives, without 256 kernels to compile
-        reshard_all([(x, (mesh, a), (mesh, b)) for a in both for b in both])
 
 
 @on_ranks(least=4, most=4)
@@ -181,13 +172,8 @@ def test_the_collective_between_meshes(world):
 @on_ranks(least=3, most=3, backends=["gloo", "meshfuse"])
 def test_values_between_meshes(world):
     meshes = meshes_of(world, [0], [1], [2], [0, 1], [1, 2], [0, 2], [0, 1, 2])
-    sides = [(mesh, [p]) for mesh in meshes.values() for p in ([R, S0, S1, SUM] if mesh.size() > 1 else [R])]
-    pairs = [(a, b) for a in sides for b in sides if a[0] != b[0]]
     x = numbers(world, 5, 2)
     reshard_all([(x, (meshes[tuple(a)], [p]), (meshes[tuple(b)], [q])) for (a, p), (b, q), _ in BETWEEN])
-    if world.backend == "gloo":
-        with mf.disabled():
-            reshard_all([(x, a, b) for a, b in pairs])
 
 
 @on_ranks(most=2, devices=["cpu", "cuda"])
@@ -200,7 +186,7 @@ def test_two_ranks_and_each_of_them_alone(world):
 @on_ranks(least=4, most=4)
 def test_values_between_meshes_of_two_axes(world):
     square, line, pair = world.mesh(2, 2), world.mesh(), DeviceMesh("cpu", [1, 3])
-    in_square = [(square, placements) for placements in itertools.product([R, S0, S1, SUM], repeat=2)]
+    in_square = [(square, placements) for placements in [(S0, SUM), (S1, S0)]]
     others = [(line, [R]), (line, [S0]), (pair, [S1]), (pair, [SUM])]
     x = numbers(world, 5, 3)
     with mf.disabled():

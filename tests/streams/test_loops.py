@@ -3,12 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, on_devices, on_targets
+from harness import check, compilations, on_devices, on_targets
 from streams.helpers import allocated_shapes, loops, outline
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse
 from meshfuse import stream
+from meshfuse.graph.factors import operations
+from meshfuse.graph.interpret import interpret
+from meshfuse.graph.ops.loop import loop_of
+from meshfuse.streams import form_stream_loops
 
 
 def randn(*shape, grad=False, dtype=torch.float64):
@@ -43,7 +47,7 @@ def test_columns_and_then_rows_are_two_loops(target, programs):
 
 def test_the_nearest_annotation_wins(programs):
     check("cpu", lambda x, a, b: stream(stream(x, 0, 2) @ a @ b, 0, 4), randn(8, 5), randn(5, 7), randn(7, 6))
-    assert [(loop.chunks, outline(loop)) for loop in loops(programs[-1])] == [(2, ["mm"]), (4, ["mm"])]
+    assert [(loop.chunks.most, outline(loop)) for loop in loops(programs[-1])] == [(2, ["mm"]), (4, ["mm"])]
 
 
 def test_an_op_that_needs_all_chunks_ends_the_loop(programs):
@@ -95,8 +99,40 @@ def test_a_reduction_over_the_chunks_keeps_only_their_partial_results(target, pr
         return y.sum(0), y.max(), (y > 0).all()
 
     check(target, function, randn(31, 5), randn(5, 7))
-    assert outline(programs[-1])[0] == "loop"
+    assert len(loops(programs[-1])) == 1
     assert all(31 not in shape for shape in allocated_shapes(programs[-1]))
+
+
+@on_targets
+@pytest.mark.parametrize("chunks", [2, 3, 16])
+def test_a_sum_is_carried_in_one_row_for_each_worker(target, chunks, programs):
+    x = torch.randint(-4, 5, (37, 50)).float()
+    check(target, lambda x: (stream(x, 0, chunks) * 2).sum(0), x, exact=True)
+    assert set(allocated_shapes(programs[-1])) == {(2, 1, 50), (50,)}
+
+
+def in_tiles(x, a):
+    y = stream(stream(x @ a, 0, 3), 1, 4).relu()
+    return y * 2, y.sum(1), y.amax()
+
+
+@on_devices
+@pytest.mark.parametrize("rows, columns", [(12, 8), (13, 10)])
+def test_a_stream_of_a_stream_is_a_loop_in_a_loop(target, rows, columns, programs):
+    check(target, in_tiles, randn(rows, 5, grad=True), randn(5, columns, grad=True))
+    outer, inner = loops(programs[0])
+    assert (outer.chunks.most, inner.chunks.most) == (3, 4)
+    assert "loop" in outline(outer) and "mm" not in outline(outer) and "mm" in outline(inner)
+
+
+def test_the_reference_of_a_loop_gives_what_the_graph_did_without_it():
+    arguments = [randn(13, 5), randn(5, 10)]
+    with compilations() as made:
+        meshfuse.jit(in_tiles)(*arguments)
+    graph = form_stream_loops(made[0].forward.graph)
+    (loop,) = [each for each in operations(graph) if loop_of(each.node)]
+    assert loop.op.cost(loop).multiplications >= 13 * 5 * 10
+    torch.testing.assert_close(tuple(interpret(graph, arguments)), in_tiles(*arguments))
 
 
 def test_linear_and_cross_entropy_never_hold_all_the_logits():

@@ -16,9 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from meshfuse.collectives.name import BACKEND
 from meshfuse.support import log
-
-BACKEND = "meshfuse"
 
 
 def register() -> None:

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from meshfuse.collectives import BACKEND
+from meshfuse.collectives.name import BACKEND
 from meshfuse.collectives.p2p.kernels import INBOX_BYTES, ONE_SHOT_BYTES
 from meshfuse.collectives.transport import Transport
 

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshfuse.collectives import BACKEND, net, operations, switches
+from meshfuse.collectives import net, operations, switches
+from meshfuse.collectives.name import BACKEND
 from meshfuse.collectives.shm.mailbox import Mailbox
 from meshfuse.collectives.shm.segment import Segment
 from meshfuse.collectives.shm.window import SharedWindow

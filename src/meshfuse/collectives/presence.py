@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 import torch.distributed as dist
 
-from meshfuse.collectives import BACKEND
+from meshfuse.collectives.name import BACKEND
 
 if TYPE_CHECKING:
     from meshfuse.collectives.group import MeshfuseGroup

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from meshfuse.errors import MeshfuseError
+from meshfuse.errors import InternalError, MeshfuseError
 from meshfuse.frontend import lines
 from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.jit import graphs, retracing
@@ -30,6 +30,8 @@ from meshfuse.support import progress
 
 ENTRY_NAME = "jit_entry_"
 _MOST_TRACES = 256
+# We raise none of these on purpose, so running the call in Python would hide a bug.
+_SLIPS = (AssertionError, AttributeError, KeyError, NameError)
 
 _CONFIG: dict[str, Any] = {
     # Dynamo's shortcuts, each of which lets some change between calls go unseen.
@@ -152,9 +154,18 @@ def _argument_names(frame: Any) -> lines.ArgumentNames:
 
 
 def _our_error_in(failure: BaseException | None) -> MeshfuseError | None:
-    """Dynamo wraps what a backend raises."""
+    """The error of ours that a failure to trace comes from, if any. Dynamo wraps what a backend raises."""
     inner = getattr(failure, "inner_exception", failure)
+    if isinstance(inner, _SLIPS) and _was_raised_by_us(inner):
+        error = InternalError(f"meshfuse failed while it traced this call: {type(inner).__name__}: {inner}")
+        error.__cause__ = inner
+        return error
     return inner if isinstance(inner, MeshfuseError) else None
+
+
+def _was_raised_by_us(failure: BaseException) -> bool:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(failure.__traceback__)]
+    return bool(modules) and modules[-1].startswith("meshfuse.")
 
 
 def _cause(failure: Exception) -> str:

@@ -1,0 +1,3 @@
+"""The name under which torch.distributed knows our backend."""
+
+BACKEND = "meshfuse"
