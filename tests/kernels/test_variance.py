@@ -69,7 +69,7 @@ def test_a_row_that_is_read_again_has_no_reduction_but_its_moments(dynamic, monk
         merged.append(merge_passes(kernel))
         return merged[-1]
 
-    monkeypatch.setattr("meshfuse.targets.cpu.schedules.merge_passes", keeping)
+    monkeypatch.setattr("meshfuse.targets.cpu.planning.rows.merge_passes", keeping)
     x = torch.randn(1, 3_000_001, generator=torch.Generator().manual_seed(0))
     torch.compiler.reset()
     compiled = torch.compile(lambda x: F.group_norm(x[None], 1), backend=meshfuse.backend, dynamic=dynamic)
