@@ -17,12 +17,15 @@ from meshfuse.graph.verify import verify
 from meshfuse.host import ir as host
 from meshfuse.host.batch import batch_launches
 from meshfuse.host.build import build_host_program
+from meshfuse.host.early_loads import mark_settled_buffers
 from meshfuse.host.expiring_terms import copy_expiring_terms
 from meshfuse.host.ir import HostProgram
 from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
 from meshfuse.host.waits import sink_waits
 from meshfuse.passes.capture import capture_obstacle, mutated_inputs
+from meshfuse.passes.implementations import choose_implementations
+from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
 from meshfuse.passes.nesting import reduce_rows_first
 from meshfuse.passes.padding import pad_matmuls
@@ -105,8 +108,14 @@ def graphs_of_rank(sharded: Sharded, rank: int, zeroed: Collection[Node] = ()) -
 
 
 @progress.step("fusing")
-def compile_graph(graph: Graph, targets: Targets, build: bool = True, observe: Observer | None = None) -> Program:
-    """Kernels compile in the background, or with `build=False` not until they are launched."""
+def compile_graph(
+    graph: Graph, targets: Targets, build: bool = True, observe: Observer | None = None, limits: Limits | None = None
+) -> Program:
+    """Kernels compile in the background, or with `build=False` not until they are launched.
+
+    The program is right for any sizes. It is fast for those that give the same answers as `limits` has afterwards.
+    """
+    limits = limits or Limits(graph)
     passes = Passes(observe)
     passes.accept("graph", graph)
 
@@ -115,12 +124,13 @@ def compile_graph(graph: Graph, targets: Targets, build: bool = True, observe: O
     graph = passes.run(form_stream_loops, graph)
     graph = passes.run(fuse_all_reduces, graph, targets)
 
-    fusion = _fuse(passes, graph, targets)
+    fusion = _fuse(passes, graph, targets, limits)
     graph = fusion.graph
 
     program = build_host_program(fusion)  # not valid until the next pass has added its waits
     program = passes.run(wait_for_library_collectives, program)
     program = passes.run(batch_launches, program)
+    program = passes.run(mark_settled_buffers, program, targets)
     program = passes.run(sink_waits, program)
     program = passes.run(copy_expiring_terms, program)
     program = passes.run(insert_frees, program)
@@ -129,8 +139,9 @@ def compile_graph(graph: Graph, targets: Targets, build: bool = True, observe: O
     return Program(program, kernels, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 
-def _fuse(passes: Passes, graph: Graph, targets: Targets) -> Fusion:
+def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fusion:
     """The passes that the graph and the body of each loop go through on their own."""
+    graph = passes.run(choose_implementations, graph, targets, limits)
     graph = passes.run(pad_matmuls, graph, targets)
     graph = passes.run(reduce_rows_first, graph)
     graph = passes.run(scatter_into_bases, graph)
@@ -139,5 +150,5 @@ def _fuse(passes: Passes, graph: Graph, targets: Targets) -> Fusion:
     fusion = passes.run(fuse, graph)
     fusion = passes.run(free_temporaries_early, fusion)
     fusion = passes.run(start_collectives_early, fusion)
-    bodies = {loop: _fuse(passes, loop.body, targets) for loop in map(loop_of, graph.nodes) if loop}
+    bodies = {loop: _fuse(passes, loop.body, targets, limits) for loop in map(loop_of, graph.nodes) if loop}
     return replace(fusion, bodies=bodies)

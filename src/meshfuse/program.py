@@ -29,7 +29,7 @@ def plan_kernels(host: HostProgram, targets: Targets) -> PlannedKernels:
         assert target is not None, f"a kernel was made for {named.device}"
         if named.members:
             return BatchLaunchers(named.name, named.kernel, target, named.members)
-        return Launchers(named.name, named.kernel, target)
+        return Launchers(named.name, named.kernel, target, named.settled)
 
     return PlannedKernels(map(launchers, host.kernels))
 

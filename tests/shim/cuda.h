@@ -12,7 +12,8 @@ extern "C" {
 extern Thread* shim_thread;
 void shim_block_barrier();
 void shim_cluster_barrier();
-unsigned long long shim_shuffle(unsigned long long bits, int distance);
+void shim_gather_warp(const void* ours, void* everyones, int bytes);
+int shim_lane();
 char* shim_shared_of(unsigned rank);
 void shim_fail(const char* message);
 // What -fsanitize=alignment calls. The GPU faults on a misaligned vector.
@@ -43,9 +44,31 @@ To shim_bits(From from) {
   return to;
 }
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
-  return shim_bits<T>(shim_shuffle(shim_bits<unsigned long long>(value), distance));
+T __shfl_sync(unsigned, T value, int lane) {
+  T values[32];
+  shim_gather_warp(&value, values, sizeof value);
+  return values[lane];
 }
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) { return __shfl_sync(mask, value, shim_lane() ^ distance); }
+inline bool __any_sync(unsigned, bool condition) {
+  bool conditions[32];
+  shim_gather_warp(&condition, conditions, 1);
+  return __builtin_memchr(conditions, true, 32);
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int place = 0; place < 4; ++place) result |= (bytes >> (selector >> 4 * place & 7) * 8 & 0xff) << 8 * place;
+  return result;
+}
+inline unsigned and_then_xor(unsigned a, unsigned mask, unsigned flip) { return a & mask ^ flip; }
+template <int N>
+void read_words_once(unsigned* words, const void* address) {
+  if ((unsigned long long)address % (4 * N)) shim_fail("misaligned address");
+  __builtin_memcpy(words, address, 4 * N);
+}
+inline void release_next_kernel() {}
 inline void cluster_arrive() {}
 inline void cluster_wait() { shim_cluster_barrier(); }
 template <class T>
@@ -78,8 +101,30 @@ inline unsigned char shim_saturating(float x, int mantissa, int lowest_exponent,
 }
 inline unsigned char saturating_float8_e4m3fn(float x) { return shim_saturating(x, 3, -6, 448); }
 inline unsigned char saturating_float8_e5m2(float x) { return shim_saturating(x, 2, -14, 57344); }
+inline unsigned widen_e4m3fn_x2(unsigned short pair) {
+  const auto widen = [](unsigned bits) {
+    const float scaled = widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+    return (bits & 0x7f) == 0x7f ? 0x7fff : shim_narrow_f16(scaled * 256);
+  };
+  return widen(pair & 0xff) | widen(pair >> 8) << 16;
+}
+// mma.sync.m16n8k16. A thread's words are four of the left tile and two of the right.
+inline void shim_mma(float* sums, const unsigned (&ours)[6], float (*widen)(unsigned short)) {
+  float wide[12], all[32][12];
+  for (int half = 0; half < 12; ++half) wide[half] = widen(ours[half / 2] >> half % 2 * 16);
+  shim_gather_warp(wide, all, sizeof wide);
+  const int line = shim_lane() / 4, quarter = shim_lane() % 4;
+  for (int sum = 0; sum < 4; ++sum)
+    for (int k = 0; k < 16; ++k) {
+      const float left = all[line * 4 + k % 8 / 2][k / 8 * 4 + sum / 2 * 2 + k % 2];
+      sums[sum] += left * all[(quarter * 2 + sum % 2) * 4 + k % 8 / 2][8 + k / 8 * 2 + k % 2];
+    }
+}
 #define PAIRS(type, widen)                                                                                      \
   inline unsigned pack_##type(float low, float high) { return shim_narrow_##type(low) | shim_narrow_##type(high) << 16; } \
+  inline void mma_##type(float* c, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) { \
+    shim_mma(c, {a0, a1, a2, a3, b0, b1}, widen);                                                               \
+  }                                                                                                             \
   inline unsigned fma_##type##x2(unsigned a, unsigned b, unsigned c) {                                          \
     return pack_##type(fmaf(widen(a), widen(b), widen(c)), fmaf(widen(a >> 16), widen(b >> 16), widen(c >> 16))); \
   }                                                                                                             \

@@ -14,18 +14,22 @@ struct Thread {
 };
 
 namespace {
-constexpr int kWarp = 32, kStackBytes = 64 << 10, kCanaryBytes = 4096, kMostThreads = 8192;
+constexpr int kWarp = 32, kStackBytes = 256 << 10, kCanaryBytes = 4096, kMostThreads = 8192;
 constexpr char kPoison = char(0xff);  // NaN as any float
 
 struct Barrier {
   int expected = 0, arrived = 0, round = 0;
 };
+struct Warp : Barrier {
+  char offered[2][kWarp * 48];  // gathers take turns at these, so that each needs only one barrier
+};
 struct Fiber : Thread {
   void* resume[5];
   bool started, finished;
   int number;  // in its block
-  Barrier *warp, *whole_block;
-  unsigned long long offered;
+  Warp* warp;
+  Barrier* whole_block;
+  int gathers;
 };
 
 std::vector<Fiber> fibers;
@@ -66,14 +70,15 @@ char* shim_shared_of(unsigned rank) {
   return shared_memories[0];
 }
 
-unsigned long long shim_shuffle(unsigned long long bits, int distance) {
+int shim_lane() { return current().number % kWarp; }
+
+void shim_gather_warp(const void* ours, void* everyones, int bytes) {
   Fiber& fiber = current();
   if (fiber.warp->expected != kWarp) shim_fail("a shuffle in a warp that is not full");
-  fiber.offered = bits;
+  char* offered = fiber.warp->offered[fiber.gathers++ % 2];
+  memcpy(offered + shim_lane() * bytes, ours, bytes);
   wait_at(*fiber.warp);
-  if (fiber.warp->expected == kWarp) bits = (&fiber - fiber.number)[fiber.number ^ distance].offered;
-  wait_at(*fiber.warp);
-  return bits;
+  memcpy(everyones, offered, kWarp * bytes);
 }
 
 static void run_fiber() {
@@ -105,7 +110,8 @@ const char* shim_launch(void (*entry)(const void*), const void* packed, int bloc
   std::vector<long double> storage(size_t(padded) / 16 * cluster_size);
   for (int first = 0; first < blocks && !failure; first += cluster_size) {
     memset(storage.data(), kPoison, size_t(padded) * cluster_size);
-    std::vector<Barrier> warp_barriers(warps * cluster_size), block_barriers(cluster_size, {threads});
+    std::vector<Warp> warp_barriers(warps * cluster_size);
+    std::vector<Barrier> block_barriers(cluster_size, {threads});
     cluster = {threads * cluster_size};
     fibers.assign(threads * cluster_size, {});
     shared_memories.clear();

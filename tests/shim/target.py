@@ -52,7 +52,9 @@ class ShimTarget(CudaTarget):
             f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const Parameter*)packed); }}\n'
             for entry in source.details
         )
-        text = (_HERE / "cuda.h").read_text() + header("prelude.cuh") + source.text + entries
+        text = (
+            (_HERE / "cuda.h").read_text() + source.prelude.removeprefix(header("hardware.cuh")) + source.text + entries
+        )
         return _load(text, ["-O0", "-fsanitize=alignment", "-Wl,--as-needed"])
 
     def _launcher(self, built, entry, plan, blocks):

@@ -7,9 +7,11 @@ checked afterwards: each value passed between them is read at exactly the positi
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from meshfuse.graph.combiners import SoftAverage
 from meshfuse.graph.symbolic import Axis, Size, bounds, is_fixed_below, is_nonnegative, linear_parts
 from meshfuse.kernel.axes import align
 from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, scalars_of
+from meshfuse.kernel.products import as_product
 from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, looked_up_in, walk
 
 MAX_SCALARS = 400
@@ -94,7 +96,19 @@ def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memo
     is_small = is_fixed_below(extent_of(axes), _SMALL_KERNEL + 1)
     if overs and is_full_size and earlier.axes[-1] != later.axes[-1] and not is_small:
         return Refusal("their layouts disagree")
-    return _misfit(merged) or _hazard(merged, memory) or merged
+    return _misfit(merged) or _spoilt_product(earlier, later, merged) or _hazard(merged, memory) or merged
+
+
+def _spoilt_product(earlier: Kernel, later: Kernel, merged: Kernel) -> Refusal | None:
+    """Why the merged kernel would lose the schedule that reads weights, keys or values once."""
+    if any(isinstance(reduction.combiner, SoftAverage) for reduction in merged.reductions):
+        is_kept = len(merged.reductions) == 1 and len(merged.row_stores) == len(merged.stores)
+        return None if is_kept else Refusal("only a map of its results fuses with attention")
+    products = [product for product in map(as_product, (earlier, later)) if product]
+    both = as_product(merged) if products else None
+    if products and (both is None or any(extent_of(each.rows) != extent_of(both.rows) for each in products)):
+        return Refusal("only a map of its results fuses with a product")
+    return None
 
 
 def _misfit(kernel: Kernel) -> Refusal | None:

@@ -3,8 +3,10 @@
 A root need not reach memory. If all its users end up in its own kernel, its store is dropped.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from meshfuse.graph.combiners import Dot, SoftAverage
 from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
 from meshfuse.graph.layout import MAX_INDEX_GROWTH, index_growth
 from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
@@ -49,6 +51,14 @@ def _spread(node: Node, operand: Node) -> float:
     return hint(node.numel) / max(hint(operand.numel), 1) if isinstance(node.op, Gather) else 1
 
 
+def _is_read_once(view: Node, users: Sequence[Node]) -> bool:
+    """Whether it spreads weights or values over the rows of a product, whose schedule computes each just once."""
+    return view.is_view and all(
+        isinstance(user.op, Reduce) and isinstance(user.op.combiner, Dot | SoftAverage) and view is user.inputs[1]
+        for user in users
+    )
+
+
 def _before_widening(node: Node) -> Node:
     """The same value in fewer bytes, if that is computed too."""
     source = node.inputs[0].base if node.widens else node
@@ -87,7 +97,8 @@ class _Uses:
                 self.count[node] += self.count[user] if user.is_view else 1
                 last = self.last[user] if user.is_view or user.widens else self.time[user]
                 self.last[node] = max(self.last[node], last)
-                spread = _spread(user, node) if user.type and node is user.inputs[0] else 1
+                is_spread = user.type and node is user.inputs[0] and not _is_read_once(user, users[user])
+                spread = _spread(user, node) if is_spread else 1
                 self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))
                 if user.type and (user.device != node.device or user in self.leaves_device):
                     self.leaves_device.add(node)

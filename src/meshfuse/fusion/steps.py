@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from meshfuse.graph.ir import Graph, Node, Origin
 from meshfuse.graph.ops.loop import Loop
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Launchable
 from meshfuse.kernel.lower import Placed
 from meshfuse.kernel.scalars import Buffer
 
@@ -17,7 +17,7 @@ class Step:
     """A kernel and its roots, or else the single node of a compound op or of an allocation."""
 
     nodes: tuple[Node, ...]
-    kernel: Kernel | None
+    kernel: Launchable | None
     needs: frozenset[Step]  # that must run before it
     boundaries: Mapping[Step, str]  # why it is apart from each kernel that it reads from
 

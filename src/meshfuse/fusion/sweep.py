@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import torch
-
+from meshfuse.fusion.absorb import absorb_around_products
+from meshfuse.fusion.drafts import Draft, can_hoist, can_sink, finished, join
+from meshfuse.fusion.groups import group_products
 from meshfuse.fusion.merge import Memory, Refusal, merge, overwrites_safely
 from meshfuse.fusion.roots import choose_roots
-from meshfuse.fusion.steps import Fusion, Step
+from meshfuse.fusion.steps import Fusion
 from meshfuse.graph import ir
+from meshfuse.graph.combiners import DOT
 from meshfuse.graph.ir import Compound, Graph, Node, Origin, positions
 from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import hint
@@ -21,27 +22,6 @@ from meshfuse.kernel.scalars import Buffer, Load
 
 _NEIGHBOURHOOD = 8  # how many earlier readers of a buffer are considered for a merge
 _MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging them lengthens their results' lives
-
-
-@dataclass(eq=False)
-class Draft:
-    """A step that may still merge with others."""
-
-    nodes: list[Node]
-    kernel: Kernel | None
-    time: int
-    calls_before: int
-    needs: set[Draft] = field(default_factory=set)
-    needed_by: set[Draft] = field(default_factory=set)
-    merged_into: Draft | None = None
-    boundaries: dict[Draft, str] = field(default_factory=dict)  # why it is apart from each step that it reads from
-
-    @property
-    def current(self) -> Draft:
-        step = self
-        while step.merged_into:
-            step = step.merged_into
-        return step
 
 
 def fuse(graph: Graph) -> Fusion:
@@ -72,9 +52,25 @@ class _Sweep:
                 self._receive(node)
             elif node in roots:
                 self._add_root(node)
-        steps = sorted((step for step in self.steps if not step.merged_into), key=lambda step: step.time)
+        steps = self._live_steps()
         self._drop_unread_stores(steps)
-        return Fusion(self.graph, _finished(steps), self.placed, self.owners, self.origins)
+        if any(isinstance(node.op, ir.Reduce) and node.op.combiner is DOT for node in roots):
+            absorb_around_products(self._live_steps(), self.memory, self._held_in_memory(steps))
+            group_products(self._live_steps(), self.memory)
+        return Fusion(self.graph, finished(self._live_steps()), self.placed, self.owners, self.origins)
+
+    def _live_steps(self) -> list[Draft]:
+        return sorted((step for step in self.steps if step.nodes and not step.merged_into), key=lambda step: step.time)
+
+    def _held_in_memory(self, steps: Sequence[Draft]) -> set[Buffer]:
+        """The buffers that matter to more than the kernels that load them."""
+        held = {result.base for result in self.graph.results}
+        for node in (node for step in steps for node in step.nodes):
+            if isinstance(node.op, Compound):
+                held.update(operand.base for operand in node.inputs)
+            elif isinstance(node.op, ir.Write):
+                held.update((node, node.inputs[0]))
+        return {self.placed[node].buffer for node in held if node in self.placed}
 
     def _place(self, node: Node, place: Placed) -> None:
         self.placed[node], self.nodes[place.buffer] = place, node
@@ -189,12 +185,10 @@ class _Sweep:
 
     def _try_merge(self, earlier: Draft, later: Draft) -> None:
         assert earlier.kernel and later.kernel
-        can_hoist = all(need is earlier or need.time < earlier.time for need in later.needs)
-        can_sink = all(user is later or user.time > later.time for user in earlier.needed_by)
         merged: Kernel | Refusal
-        if _device(earlier) != _device(later):
+        if earlier.device != later.device:
             merged = Refusal("they run on different devices")
-        elif not (can_hoist or can_sink) or earlier.time < self.last_mutating_call:
+        elif not (can_hoist(earlier, later) or can_sink(earlier, later)) or earlier.time < self.last_mutating_call:
             merged = Refusal("another step has to run between them")
         else:
             merged = merge(earlier.kernel, later.kernel, self.memory)
@@ -202,15 +196,7 @@ class _Sweep:
             if earlier in later.needs:
                 later.boundaries.setdefault(earlier, merged.reason)
             return
-        kept, gone = (earlier, later) if can_hoist else (later, earlier)
-        kept.kernel, kept.nodes, gone.merged_into = merged, earlier.nodes + later.nodes, kept
-        kept.boundaries = later.boundaries | earlier.boundaries
-        for need in gone.needs:
-            need.needed_by = need.needed_by - {gone} | {kept}
-        for user in gone.needed_by:
-            user.needs = user.needs - {gone} | {kept}
-        kept.needs = (kept.needs | gone.needs) - {kept, gone}
-        kept.needed_by = (kept.needed_by | gone.needed_by) - {kept, gone}
+        join(earlier, later).kernel = merged
 
     def _drop_unread_stores(self, steps: list[Draft]) -> None:
         wanted = {result.base for result in self.graph.results}
@@ -226,23 +212,6 @@ class _Sweep:
                 wanted.update(self.nodes[load.buffer] for load in step.kernel.loads)
             else:
                 step.nodes = []
-
-
-def _finished(drafts: Sequence[Draft]) -> tuple[Step, ...]:
-    """Leaves out those that have nothing left to do."""
-    steps: dict[Draft, Step] = {}
-    for draft in drafts:
-        if draft.nodes:
-            needs = frozenset(steps[need] for need in draft.needs if need in steps)
-            boundaries = {
-                steps[other.current]: why for other, why in draft.boundaries.items() if other.current in steps
-            }
-            steps[draft] = Step(tuple(draft.nodes), draft.kernel, needs, boundaries)
-    return tuple(steps.values())
-
-
-def _device(step: Draft) -> torch.device:
-    return step.nodes[0].device
 
 
 def _is_made_from(load: Load, *kernels: Kernel) -> bool:

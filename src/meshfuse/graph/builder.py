@@ -218,8 +218,9 @@ class Tensor(Arithmetic):
         """The reduced dims stay, with extent 1."""
         operands = (self, *others)
         shape = tuple(1 if dim in dims else extent for dim, extent in enumerate(self.shape))
-        type = TensorType(shape, operands[part].dtype, self.device)
+        dtypes = combiner.state_dtypes(tuple(operand.dtype for operand in operands))
+        type = TensorType(shape, dtypes[part], self.device)
         if product(self.shape[dim] for dim in dims) == 0:
-            return self.builder.full(combiner.identity(tuple(operand.dtype for operand in operands))[part], type)
+            return self.builder.full(combiner.identity(dtypes)[part], type)
         dims = sorted(dim for dim in dims if self.shape[dim] != 1)
         return self.builder.tensor(Reduce(combiner, tuple(dims), part), operands, type) if dims else operands[part]

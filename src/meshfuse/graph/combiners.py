@@ -46,6 +46,10 @@ class Combiner:
         """The combiner whose operands are this one's states."""
         return self
 
+    def joined(self, batch: Sequence[State[V]]) -> tuple["Combiner", State[V]]:
+        """A combiner and its operands, for a reduction that takes all these elements at each of its positions."""
+        return self.of_states, self.of_batch(batch, one_by_one)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -55,6 +59,10 @@ class Combiner:
 
 def _named(name: str) -> Combiner:
     return _COMBINERS[name]
+
+
+def one_by_one(combiner: Combiner, states: Sequence[State[V]]) -> State[V]:
+    return functools.reduce(combiner.merge, states)
 
 
 def _lowest(dtype: torch.dtype) -> Number:
@@ -87,6 +95,43 @@ SUM = Simple("sum", P.add, lambda dtype: 0, rounds=True)
 PRODUCT = Simple("product", P.mul, lambda dtype: 1)
 MAX = Simple("max", P.maximum, _lowest)
 MIN = Simple("min", P.minimum, _highest)
+
+
+class Dot(Combiner):
+    """A sum of products, in float32. Its operands are pairs of an activation and a weight.
+
+    The weight is the operand that makes up most of the traffic, and the activation is the one that is used again.
+    """
+
+    rounds = True
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return (0,)
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        return SUM.merge(left, right)
+
+    def state_dtypes(self, operands: Dtypes) -> Dtypes:
+        return (torch.float32,)
+
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        wide = [operand.to(torch.float32) for element in batch for operand in element]
+        so_far = wide[0].filled(0)
+        for activation, weight in zip(wide[::2], wide[1::2]):
+            so_far = activation.map(P.fma, weight, so_far)
+        return total(SUM, [(so_far,)])
+
+    @property
+    def of_states(self) -> Combiner:
+        return SUM
+
+    def joined(self, batch: Sequence[State[V]]) -> tuple[Combiner, State[V]]:
+        return self, tuple(operand for element in batch for operand in element)
+
+
+DOT = Dot("dot")
 
 
 class ArgExtreme(Combiner):
@@ -172,7 +217,7 @@ class ExpSum(Combiner):
     def merge(self, left: State[V], right: State[V]) -> State[V]:
         (a_peak, a_sum), (b_peak, b_sum) = left, right
         peak = a_peak.map(P.maximum, b_peak)
-        return peak, a_sum * _exp_below(a_peak, peak) + b_sum * _exp_below(b_peak, peak)
+        return peak, a_sum * exp_below(a_peak, peak) + b_sum * exp_below(b_peak, peak)
 
 
 class ExpSumOfValues(ExpSum):
@@ -183,14 +228,64 @@ class ExpSumOfValues(ExpSum):
         self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
     ) -> State[V]:
         (peak,) = total(MAX, batch)
-        return peak, total(SUM, [(_exp_below(value, peak),) for (value,) in batch])[0]
+        return peak, total(SUM, [(exp_below(value, peak),) for (value,) in batch])[0]
 
     @property
     def of_states(self) -> Combiner:
         return EXP_SUM
 
 
-def _exp_below(value: V, peak: V) -> V:
+class SoftAverage(Combiner):
+    """(peak, sum of exp(score - peak), average of the values with those weights): attention in one pass.
+
+    `if_empty` is the average when every score is -inf.
+    """
+
+    def __init__(self, name: str, if_empty: float) -> None:
+        super().__init__(name)
+        self.if_empty = if_empty
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return -math.inf, 0, self.if_empty
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        peak = left[0].map(P.maximum, right[0])
+        a, b = (total * exp_below(own_peak, peak) for own_peak, total, _ in (left, right))
+        return self.averaged(peak, a + b, _weighted(left[2], a) + _weighted(right[2], b))
+
+    def averaged(self, peak: V, total: V, weighted_sum: V) -> State[V]:
+        return peak, total, (weighted_sum / total).unless(total.equals(0), self.if_empty)
+
+
+class SoftAverageOfValues(SoftAverage):
+    """Its operands are a float32 score and a value."""
+
+    def __init__(self, name: str, if_empty: float) -> None:
+        super().__init__(name, if_empty)
+        self._of_states = SoftAverage(f"{name}_of_states", if_empty)
+
+    def state_dtypes(self, operands: Dtypes) -> Dtypes:
+        return (torch.float32,) * 3
+
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        (peak,) = total(MAX, [(score,) for score, _ in batch])
+        weights = [exp_below(score, peak) for score, _ in batch]
+        terms = [(_weighted(value.to(torch.float32), weight),) for (_, value), weight in zip(batch, weights)]
+        return self.averaged(peak, total(SUM, [(weight,) for weight in weights])[0], total(SUM, terms)[0])
+
+    @property
+    def of_states(self) -> Combiner:
+        return self._of_states
+
+
+def _weighted(value: V, weight: V) -> V:
+    return (value * weight).unless(weight.equals(0), 0)
+
+
+def exp_below(value: V, peak: V) -> V:
+    """exp(value - peak), where an infinite peak is not subtracted."""
     # The approximation's error grows with the distance from the peak, where a term no longer counts in the sum.
     exp = P.rough_exp if value.dtype == torch.float32 else P.exp
     return (value - peak.unless(peak.map(P.fabs).equals(math.inf), 0)).map(exp)
@@ -200,3 +295,6 @@ MOMENTS = Moments("moments")
 MOMENTS_OF_VALUES = MomentsOfValues("moments_of_values")
 EXP_SUM = ExpSum("exp_sum")
 EXP_SUM_OF_VALUES = ExpSumOfValues("exp_sum_of_values")
+# Where a mask hides a whole row, softmax gives NaN, and scaled_dot_product_attention gives 0.
+ATTEND = SoftAverageOfValues("attend", math.nan)
+ATTEND_OR_ZERO = SoftAverageOfValues("attend_or_zero", 0.0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, overload
 
 from meshfuse.support.concurrency import cached_property
 
@@ -470,6 +470,10 @@ def modulo(dividend: Size, divisor: Size) -> Size:
     return Remainder(rest, divisor)
 
 
+@overload
+def ceil_div(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dividend: Size, divisor: Size) -> Size: ...
 def ceil_div(dividend: Size, divisor: Size) -> Size:
     return floor_div(dividend + divisor - 1, divisor)
 

@@ -6,8 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Axis, Symbol
-from meshfuse.host.ir import Allocate, Call, HostProgram, Launch, NamedKernel, Statement, Take, in_every_block, walk
-from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.host.ir import (
+    Allocate,
+    Call,
+    HostProgram,
+    Launch,
+    NamedKernel,
+    Statement,
+    Take,
+    walk,
+    with_each_launch,
+    without_unused_kernels,
+)
+from meshfuse.kernel.ir import Group, Kernel, extent_of
+from meshfuse.kernel.products import has_products
 from meshfuse.kernel.scalars import Rewriter
 
 # A call's result may be a view of any tensor that is overwritten, so this one name stands for all of them.
@@ -42,24 +54,20 @@ def _launches(program: HostProgram) -> list[Launch]:
 
 
 def _renumbered(program: HostProgram, fates: Sequence[Launch]) -> HostProgram:
-    """Drops the kernels that only batches launch now. `fates` has what became of each former launch."""
+    """`fates` has what became of each former launch."""
     places = {id(launch): place for place, launch in enumerate(_launches(program))}
-    used = {old: new for new, old in enumerate(dict.fromkeys(launch.kernel for launch in _launches(program)))}
 
-    def renumber(statement: Statement) -> Statement:
-        if not isinstance(statement, Launch):
-            return statement
-        boundaries = {places[id(fates[other])]: reason for other, reason in statement.boundaries}
-        return replace(statement, kernel=used[statement.kernel], boundaries=tuple(boundaries.items()))
+    def renumber(launch: Launch) -> Launch:
+        boundaries = {places[id(fates[other])]: reason for other, reason in launch.boundaries}
+        return replace(launch, boundaries=tuple(boundaries.items()))
 
-    renumbered = in_every_block(
-        lambda block: replace(block, statements=tuple(map(renumber, block.statements))), program
-    )
-    return replace(renumbered, kernels=tuple(program.kernels[old] for old in used))
+    return without_unused_kernels(with_each_launch(renumber, program))
 
 
 def _of_any_length(named: NamedKernel) -> tuple[_Shape, tuple[int, ...]] | None:
     """A small kernel with its length as an argument, and the value of that argument."""
+    if isinstance(named.kernel, Group) or has_products(named.kernel):
+        return None
     kernel, elements = named.kernel, extent_of(named.kernel.axes)
     if kernel.symbols or not isinstance(elements, int) or elements > _SMALL:
         return None

@@ -37,7 +37,7 @@ from meshfuse.host.ir import (
 )
 from meshfuse.host.sizes import SizeBinder
 from meshfuse.kernel.canonical import canonicalize
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Launchable, together
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.verify import verify
 from meshfuse.passes.destinations import find_destinations, is_all_of_its_base
@@ -70,7 +70,7 @@ class _HostBuilder:
         self.sizes = SizeBinder(self.statements)
         self.names: dict[Node, str] = {}
         self.constants: dict[str, Any] = {}
-        self.kernels: dict[tuple[Kernel, torch.device], tuple[int, NamedKernel]] = {}
+        self.kernels: dict[tuple[Launchable, torch.device], tuple[int, NamedKernel]] = {}
         self.launch_numbers: dict[Step, int] = {}
         self.users = fusion.graph.users()
         self.returned = set(fusion.graph.results)
@@ -100,8 +100,9 @@ class _HostBuilder:
             # A value that was made in its destination needs no copy to get there.
             writes = (node for node in step.nodes if isinstance(node.op, graph.Write))
             done = {self.fusion.placed[write].buffer for write in writes if write in self.destinations}
-            if stores := [store for store in step.kernel.stores if store.buffer not in done]:
-                self._launch(step, step.kernel.with_stores(stores) if done else step.kernel)
+            parts = [(part, [store for store in part.stores if store.buffer not in done]) for part in step.kernel.parts]
+            if left := [part.with_stores(stores) if done else part for part, stores in parts if stores]:
+                self._launch(step, together(left))
             return
         node = step.nodes[0]
         match node.op:
@@ -148,7 +149,7 @@ class _HostBuilder:
         self.sizes.require((*node.shape, *strides, layout.offset))
         return Ref(self._name(node.base), (node.shape, strides, layout.offset))
 
-    def _launch(self, step: Step, kernel: Kernel) -> None:
+    def _launch(self, step: Step, kernel: Launchable) -> None:
         owners, device = self.fusion.owners, step.nodes[0].device
 
         def is_by_value(buffer: Buffer) -> bool:
@@ -168,9 +169,11 @@ class _HostBuilder:
         generated = tuple(origin for origin in origins if origin not in self.called)
         key = canonical.kernel, device
         if key not in self.kernels:
+            for part in canonical.kernel.parts:
+                verify(part)
             self.kernels[key] = (
                 len(self.kernels),
-                NamedKernel(_kernel_name(generated), verify(canonical.kernel), device),
+                NamedKernel(_kernel_name(generated), canonical.kernel, device),
             )
         launched = self.launch_numbers
         boundaries = {launched[other]: why for other, why in step.boundaries.items() if other in launched}

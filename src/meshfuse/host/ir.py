@@ -12,7 +12,8 @@ from meshfuse.graph.ir import Origin, Role, Shape, TensorType
 from meshfuse.graph.ops.collective import Collective
 from meshfuse.graph.ops.loop import Chunks
 from meshfuse.graph.symbolic import Size
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Launchable
+from meshfuse.kernel.scalars import Buffer
 
 
 @dataclass(frozen=True)
@@ -229,9 +230,10 @@ class Return(Statement):
 @dataclass(frozen=True)
 class NamedKernel:
     name: str
-    kernel: Kernel
+    kernel: Launchable
     device: torch.device
     members: tuple[tuple[int, ...], ...] = ()  # the sizes of each, if one launch serves a batch of argument lists
+    settled: frozenset[Buffer] = frozenset()  # it may load these before the launch ahead of it has ended
 
 
 @dataclass(frozen=True)
@@ -256,6 +258,20 @@ def in_every_block(transform: Callable[[HostProgram], HostProgram], program: Hos
         replace(s, body=in_every_block(transform, s.body)) if isinstance(s, Loop) else s for s in program.statements
     )
     return transform(replace(program, statements=tuple(statements)))
+
+
+def with_each_launch(change: Callable[[Launch], Launch], program: HostProgram) -> HostProgram:
+    def in_block(block: HostProgram) -> HostProgram:
+        return replace(block, statements=tuple(change(s) if isinstance(s, Launch) else s for s in block.statements))
+
+    return in_every_block(in_block, program)
+
+
+def without_unused_kernels(program: HostProgram) -> HostProgram:
+    used = dict.fromkeys(statement.kernel for statement in walk(program.statements) if isinstance(statement, Launch))
+    numbers = {old: new for new, old in enumerate(used)}
+    renumbered = with_each_launch(lambda launch: replace(launch, kernel=numbers[launch.kernel]), program)
+    return replace(renumbered, kernels=tuple(program.kernels[old] for old in used))
 
 
 class InFlight:

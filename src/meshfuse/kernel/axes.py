@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from meshfuse.graph.combiners import SoftAverage, one_by_one
 from meshfuse.graph.symbolic import (
     Axis,
     Quotient,
@@ -98,6 +99,8 @@ def fold_at_seams(kernel: Kernel) -> Kernel:
 
     No condition remains, and what the parts share is computed once: both halves of RoPE come from one read.
     """
+    if any(isinstance(reduction.combiner, SoftAverage) for reduction in kernel.reductions):
+        return kernel  # its schedules take one score at a time
     for axis in kernel.axes:
         seams = _seams(kernel, axis)
         for count in range(2, _MAX_FOLDS + 1) if seams else ():
@@ -128,17 +131,20 @@ def _fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
 
     for reduction in kernel.reductions:
         if axis in reduction.over:
-            states = [tuple(map(copy, reduction.operands)) for copy in copies()]
-            state = states[0]
-            for other in states[1:]:
-                state = reduction.combiner.merge(state, other)
+            elements = [tuple(map(copy, reduction.operands)) for copy in copies()]
             if over := copies()[0].axes(reduction.over):
-                merged[reduction] = Reduction(reduction.combiner, state, over)
+                merged[reduction] = Reduction(*reduction.combiner.joined(elements), over)
             else:
+                state = reduction.combiner.of_batch(elements, one_by_one)
                 merged.update({Part(reduction, number): part for number, part in enumerate(state)})
     rewriters = copies()
     stores = dict.fromkeys(store.rewritten(copy) for store in kernel.stores for copy in rewriters)
     return replace(kernel.rewritten(rewriters[0]), stores=tuple(stores))
+
+
+def unroll(kernel: Kernel, axis: Axis) -> Kernel:
+    """Write out every position along an axis of fixed extent."""
+    return _fold(kernel, axis, hint(axis.extent), 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -157,7 +163,7 @@ def unroll_tiny_axes(kernel: Kernel) -> Kernel:
         tiny = [axis for axis in kernel.axes if is_tiny(axis.extent) and is_innermost_in_memory(axis)]
         axes = tuple(tiny[-1:]) if len(kernel.axes) > 1 else ()
     for axis in axes:
-        kernel = _fold(kernel, axis, hint(axis.extent), 1)
+        kernel = unroll(kernel, axis)
     return coalesce(kernel) if axes else kernel
 
 

@@ -1,12 +1,12 @@
 """Strips a kernel of all that is particular to where it is launched, so that equal kernels compile once."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Size, Symbol, is_nonnegative, linear_parts
 from meshfuse.kernel.axes import in_memory_order, tidy
-from meshfuse.kernel.ir import Access, Kernel, Store
+from meshfuse.kernel.ir import Access, Kernel, Launchable, Store, together
 from meshfuse.kernel.scalars import TRUE, Buffer, Load, Rewriter, Scalar, Space
 from meshfuse.kernel.specialize import with_sizes
 
@@ -15,17 +15,17 @@ _KEPT_ALIGNMENT = 64  # bytes
 
 @dataclass(frozen=True)
 class Canonical:
-    kernel: Kernel
+    kernel: Launchable
     arguments: list[tuple[Buffer, Size]]  # for each of its buffers, the original and the element it starts at
     sizes: list[Symbol]  # for each of its symbols, the original
 
 
 def canonicalize(
-    kernel: Kernel, storage_of: Callable[[Buffer], Hashable], is_by_value: Callable[[Buffer], bool]
+    kernel: Launchable, storage_of: Callable[[Buffer], Hashable], is_by_value: Callable[[Buffer], bool]
 ) -> Canonical:
-    kernel = tidy(in_memory_order(kernel))
+    kernel = together([tidy(in_memory_order(part)) for part in kernel.parts])
     written = {storage_of(store.buffer) for store in kernel.stores}
-    accesses = Counter(storage_of(access.buffer) for access in kernel.accesses)
+    accesses = Counter(storage_of(access.buffer) for part in kernel.parts for access in part.accesses)
     renamed: dict[tuple[Hashable, Size], Buffer] = {}
     originals: dict[Buffer, tuple[Buffer, Size]] = {}
 
@@ -45,13 +45,20 @@ def canonicalize(
         buffer, offset = moved(store)
         return replace(store, buffer=buffer, offset=offset)
 
-    kernel = kernel.rewritten(Rewriter(replace=move_load))
-    kernel = replace(kernel, stores=tuple(map(move_store, kernel.stores)))
+    def with_new_buffers(part: Kernel) -> Kernel:
+        part = part.rewritten(Rewriter(replace=move_load))
+        return replace(part, stores=tuple(map(move_store, part.stores)))
+
+    kernel = together([with_new_buffers(part) for part in kernel.parts])
     symbols = {Symbol(f"n{number}", s.minimum, s.hint): s for number, s in enumerate(kernel.symbols)}
+    kernel = together([_with_new_names(part, {old: new for new, old in symbols.items()}) for part in kernel.parts])
+    return Canonical(kernel, [originals[buffer] for buffer in kernel.buffers], [symbols[s] for s in kernel.symbols])
+
+
+def _with_new_names(kernel: Kernel, symbols: Mapping[Symbol, Size]) -> Kernel:
     names = {axis: f"{'r' if axis in kernel.reduced else 'i'}{number}" for number, axis in enumerate(kernel.axes)}
     names |= {axis: f"e{number}" for number, axis in enumerate(kernel.inner_axes)}
-    kernel = kernel.rewritten(with_sizes(kernel, {old: new for new, old in symbols.items()}, names))
-    return Canonical(kernel, [originals[buffer] for buffer in kernel.buffers], [symbols[s] for s in kernel.symbols])
+    return kernel.rewritten(with_sizes(kernel, symbols, names))
 
 
 def _start(access: Access) -> Size:

@@ -110,6 +110,11 @@ class Kernel:
     def _hash(self) -> int:
         return hash((self.axes, self.reduced, self.stores))
 
+    @property
+    def parts(self) -> tuple[Kernel, ...]:
+        """As a `Group` has them."""
+        return (self,)
+
     @cached_property
     def parallel(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.reduced)
@@ -222,6 +227,40 @@ class Kernel:
 
     def __str__(self) -> str:
         return "\n".join(_lines(self))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Kernels that do not depend on one another, and run side by side in one launch."""
+
+    parts: tuple[Kernel, ...]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [load for part in self.parts for load in part.loads]
+
+    @cached_property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(store for part in self.parts for store in part.stores)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for part in self.parts for buffer in part.buffers))
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return list(dict.fromkeys(symbol for part in self.parts for symbol in part.symbols))
+
+    def __str__(self) -> str:
+        return "\nbeside it, ".join(map(str, self.parts))
+
+
+#: What one statement of the host program launches.
+Launchable = Kernel | Group
+
+
+def together(parts: Sequence[Kernel]) -> Launchable:
+    return parts[0] if len(parts) == 1 else Group(tuple(parts))
 
 
 def digits_of(index: Size) -> list[Axis]:

@@ -30,7 +30,7 @@ class Space(Enum):
     """Where a buffer lies."""
 
     GLOBAL = auto()
-    SHARED = auto()  # by the threads of one CUDA block
+    SHARED = auto()  # among the threads of one CUDA block. On the CPU it is one thread's stack.
     ARGUMENT = auto()  # a single number on the host, passed instead of a pointer
 
 

@@ -89,6 +89,15 @@ def split_rows(kernel: Kernel, pieces: Size, kept: tuple[Axis, ...], prefix: str
 
 
 @functools.lru_cache(maxsize=256)
+def split_outermost(kernel: Kernel, pieces: Size, prefix: str) -> Split:
+    """Split the reductions along the rows, none of which needs another, in a kernel that stores only once a row."""
+    states, merge, scratch = _defer(kernel.row_reductions, kernel.parallel, (), pieces, prefix)
+    piece = piece_axis(pieces)
+    finish = Kernel((piece, *kernel.parallel), (piece,), tuple(store.rewritten(merge) for store in kernel.stores))
+    return Split(Kernel(kernel.axes, kernel.reduced, tuple(states)), coalesce(finish), None, scratch)
+
+
+@functools.lru_cache(maxsize=256)
 def carry_columns(kernel: Kernel, pieces: Size, prefix: str) -> Split:
     """Each piece walks some of the rows and carries its share of the column reductions along."""
     states, merge, scratch = _defer(kernel.column_reductions, kernel.reduced, (), pieces, prefix)

@@ -19,8 +19,9 @@ from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.interleave import interleaved_groups
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.scalars import Buffer, Space
 from meshfuse.loops.ir import (
+    Alias,
     Array,
     Compute,
     Get,
@@ -42,6 +43,8 @@ _ON_INTEGER_CONSTANTS: dict[Primitive, Callable[..., Any]] = {
     P.add: operator.add,
     P.sub: operator.sub,
     P.mul: operator.mul,
+    P.bit_and: operator.and_,
+    P.bit_or: operator.or_,
     P.eq: operator.eq,
     P.lt: operator.lt,
     P.le: operator.le,
@@ -117,7 +120,7 @@ class Code:
         ):
             return (
                 self.constant(_ON_INTEGER_CONSTANTS[primitive](*constants), dtype)
-                if dtype.itemsize > 1 or dtype == torch.bool
+                if dtype.itemsize > 1 or not dtype.is_floating_point
                 else None
             )
         if primitive in _NEUTRAL_INTEGERS and constants[1] == _NEUTRAL_INTEGERS[primitive]:
@@ -145,10 +148,26 @@ class Code:
         return self._fresh(dtype, lanes, len(self._blocks) - 1)
 
     def read(self, place: Place, lanes: int) -> Value:
+        if place.buffer.space is Space.SHARED:  # the kernel also writes it, so the read stays where it is
+            result = self.fresh(place.buffer.dtype, lanes)
+            self.emit(Read(result, place))
+            return result
+        return self._read(Read, place, place.buffer.dtype, lanes)
+
+    def _read(self, kind: Any, place: Place, dtype: torch.dtype, lanes: int) -> Value:
         # A condition around the read may be all that keeps it in bounds.
         guarded = max((depth for depth, block in enumerate(self._blocks) if block.is_conditional), default=0)
         operands = [place.offset] if place.mask is None else [place.offset, place.mask]
-        return self._define(Read, (place,), operands, place.buffer.dtype, lanes, guarded)
+        return self._define(kind, (place,), operands, dtype, lanes, guarded)
+
+    def shared_buffer(self, name: str, dtype: torch.dtype, length: Size) -> Buffer:
+        """Memory on the chip, which loads and stores can name."""
+        buffer = Buffer(name, dtype, Space.SHARED)
+        self.emit(Alias(buffer, self.shared(dtype, 1, length)))
+        return buffer
+
+    def shared(self, dtype: torch.dtype, lanes: int, length: Size) -> Array:
+        return self.array(dtype, lanes, length, shared_at=self.constant(0))
 
     def array(self, dtype: torch.dtype, lanes: int, length: Size = 1, shared_at: Value | None = None) -> Array:
         self.arrays.append(Array(f"array{len(self.arrays)}", dtype, lanes, length, shared_at))

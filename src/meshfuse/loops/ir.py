@@ -113,6 +113,14 @@ class Write:
 
 
 @dataclass(frozen=True)
+class ReadOnce:
+    """An aligned vector that no thread will read again, as 32-bit words. It is the first to leave the caches."""
+
+    result: Value
+    place: Place
+
+
+@dataclass(frozen=True)
 class Get:
     result: Value
     array: Array
@@ -183,6 +191,47 @@ class GetFromBlock:
 
 
 @dataclass(frozen=True)
+class AnyInWarp:
+    """Whether a condition holds in any thread of this warp. The whole warp takes part."""
+
+    result: Value
+    condition: Value
+
+
+@dataclass(frozen=True)
+class Element:
+    """One lane of a value, or 0 where `inside` is false."""
+
+    value: Value
+    lane: int = 0
+    inside: Value | None = None
+
+
+@dataclass(frozen=True)
+class MultiplyTiles:
+    """sums + left @ right for a whole warp, with `left` of 16 x 16 and `right` of 16 x 8. Sums are float32.
+
+    Thread 4 * line + quarter has four elements of each of: the left's row `line` (`top`), its row `line + 8`
+    (`bottom`, or none for zeros), and the right's column `line`. They are at the same four places along the summed
+    axis. Of the sums it has columns 2 * quarter and the next, first in the top row and then in the bottom row.
+    """
+
+    result: Value
+    sums: Value
+    top: tuple[Element, ...]
+    bottom: tuple[Element, ...]
+    right: tuple[Element, ...]
+    columns: int = 8  # of the result that are wanted
+
+
+@dataclass(frozen=True)
+class WaitForPrevious:
+    """Waits for the launch ahead of this one to end. Before it, only settled buffers may be read, and none written."""
+
+    releases_next: bool = False  # the launch after this one may start at once, up to its own wait
+
+
+@dataclass(frozen=True)
 class Fail:
     """The kernel fails if any lane of `condition` holds."""
 
@@ -207,8 +256,8 @@ class If:
 
 
 OfAnyTarget = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Prefetch | Fail | Loop | If
-AmongThreads = Alias | Barrier | Exchange | GetFromBlock
-Statement = OfAnyTarget | AmongThreads
+OfCuda = ReadOnce | Barrier | Exchange | AnyInWarp | GetFromBlock | MultiplyTiles | WaitForPrevious
+Statement = OfAnyTarget | Alias | OfCuda
 
 
 def every_statement(statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -229,10 +278,17 @@ def all_of(conditions: Sequence[Value | None]) -> Value | None:
 
 def operands_of(statement: Statement) -> list[Value]:
     """The values that a statement uses itself, leaving out those of its body."""
-    values: list[Any] = []
-    for name, part in vars(statement).items():
-        if name not in ("result", "counter"):
-            values += (
-                [part.offset, part.mask] if isinstance(part, Place) else part if isinstance(part, tuple) else [part]
-            )
-    return [value for value in values if isinstance(value, Value)]
+    return [
+        value
+        for name, part in vars(statement).items()
+        if name not in ("result", "counter")
+        for value in _values_in(part)
+    ]
+
+
+def _values_in(part: Any) -> list[Value]:
+    if isinstance(part, Value):
+        return [part]
+    if isinstance(part, Place | Element):
+        part = tuple(vars(part).values())
+    return [value for item in part for value in _values_in(item)] if isinstance(part, tuple) else []

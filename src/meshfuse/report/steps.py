@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshfuse.graph.ir import Origin
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Launchable
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Step:
 class KernelStep(Step):
     prelude: str = field(repr=False)  # what the target puts before every kernel
     text: str = field(repr=False)
-    kernel: Kernel = field(repr=False)
+    kernel: Launchable = field(repr=False)
     schedule: str
     nbytes: int  # read and written, over all chunks
     eager_nbytes: int  # the same for its ops, run one by one

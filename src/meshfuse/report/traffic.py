@@ -24,11 +24,11 @@ from meshfuse.graph.ir import (
 )
 from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
-from meshfuse.kernel.ir import Access, Kernel, extent_of
+from meshfuse.kernel.ir import Access, Launchable, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of
 
 
-def kernel_bytes(kernel: Kernel, sizes: Sequence[Size]) -> int:
+def kernel_bytes(kernel: Launchable, sizes: Sequence[Size]) -> int:
     """`sizes` are what a launch passes for the kernel's symbols."""
     values = dict(zip(kernel.symbols, map(hint, sizes)))
     return sum(

@@ -40,7 +40,7 @@ def fuse_all_reduces(graph: Graph, targets: Targets) -> Graph:
         terms = communicate(builder, replace(collective, is_fused=True), [x], [x.type] * collective.team.size)
         builder.origin = replace(node.origin, op="meshfuse.all_reduce.sum")
         # The terms last only until the next collective, so the sum must not be computed again at a later use.
-        return functools.reduce(operator.add, (term.widened() for term in terms)).to(x.dtype).stored().node
+        return functools.reduce(operator.add, (term.widened() for term in terms)).to(x.dtype).stored(distinct=True).node
 
     return rewrite(graph, fuse)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Launchable
 from meshfuse.support.concurrency import cached_property
 from meshfuse.targets.launch import Launcher, Launchers, field_codes, scratch_offsets
 from meshfuse.targets.plan import Plan
@@ -20,7 +20,7 @@ _ARGUMENT_BYTES = 4096  # the most that every CUDA driver passes to a kernel
 class BatchLaunchers(Launchers):
     """Its one launcher takes the addresses of every member's buffers, one member after another."""
 
-    def __init__(self, name: str, kernel: Kernel, target: Target, members: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, name: str, kernel: Launchable, target: Target, members: Sequence[tuple[int, ...]]) -> None:
         super().__init__(name, kernel, target)
         self.members = members
 

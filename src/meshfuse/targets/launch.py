@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from meshfuse.kernel.ir import Kernel
+from meshfuse.graph.symbolic import Symbol
+from meshfuse.kernel.ir import Launchable
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
 from meshfuse.kernel.verify import verify
@@ -50,9 +51,9 @@ def scratch_offsets(variant: Variant, plans: Sequence[Plan]) -> list[int]:
 class Launchers(dict[tuple[int, ...], Launcher]):
     """A kernel's launchers, by the values of its symbols. Each takes the addresses of the kernel's buffers."""
 
-    def __init__(self, name: str, kernel: Kernel, target: Target) -> None:
+    def __init__(self, name: str, kernel: Launchable, target: Target, settled: frozenset[Buffer] = frozenset()) -> None:
         super().__init__()
-        self.name, self.kernel, self.target = name, kernel, target
+        self.name, self.kernel, self.target, self.settled = name, kernel, target, settled
         self.members: Sequence[tuple[int, ...]] = ()  # see `BatchLaunchers`
         self.on_bug: Callable[[Exception], None] = _reraise
         self.variants: dict[Variant, Job[tuple[Source, Any]]] = {}
@@ -60,7 +61,7 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def __missing__(self, sizes: tuple[int, ...]) -> Launcher:
         if len(self) >= _MAX_REMEMBERED_SIZES:
             self.clear()
-        follows_threads = self.target.plans_for_threads and self.kernel.reduced
+        follows_threads = self.target.plans_for_threads and any(part.reduced for part in self.kernel.parts)
         self[sizes] = launcher = self._following_threads(sizes) if follows_threads else self._for_sizes(sizes)
         return launcher
 
@@ -80,11 +81,12 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     @cached_property
     def _checked_buffers(self) -> set[Buffer]:
         """Those whose alignment a launch checks. Any other counts as misaligned."""
-        return self.target.buffers_to_align(self.kernel)
+        return set().union(*map(self.target.buffers_to_align, self.kernel.parts))
 
     @property
     def schedule(self) -> str:
-        return ", then ".join(str(schedule) for _, schedule in self.typical.launches)
+        joint = ", beside " if self.typical.is_side_by_side else ", then "
+        return joint.join(str(schedule) for _, schedule in self.typical.launches)
 
     def build(self, variant: Variant) -> Job[tuple[Source, Any]]:
         job = Job(functools.partial(self._build, variant))
@@ -99,17 +101,33 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         return source, self.target.build(source)
 
     def _plan(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> tuple[Variant, Plan]:
-        kernel = self.kernel
-        factors = tuple(math.gcd(size, LARGEST_FACTOR) if size else 1 for size in sizes)
-        if sizes:
-            factors = useful_factors(kernel, factors, self.target.lanes(kernel))
-        plan = Plan({symbol.name: size // factor for symbol, size, factor in zip(kernel.symbols, sizes, factors)})
-        special = specialize(kernel, factors)
-        index_dtype = torch.int32 if largest_index(special, plan.values) < _INT32_LIMIT else torch.int64
-        plan = planning.choose(self.target.planner().candidates(special, plan))
-        buffers = tuple(kernel.buffers)
-        misaligned |= frozenset(buffers) - self._checked_buffers
-        return Variant(plan.launches, buffers, plan.scratch, tuple(plan.values), index_dtype, misaligned), plan
+        kernel, factors = self.kernel, self._factors(sizes)
+        plan = Plan({symbol.name: size // factors[symbol] for symbol, size in zip(kernel.symbols, sizes)})
+        parts = [specialize(part, tuple(map(factors.__getitem__, part.symbols))) for part in kernel.parts]
+        largest = max(largest_index(part, plan.values) for part in parts)
+        work = [max(plan.extent(part.axes), 1) for part in parts]
+        for part, own_work in zip(parts, work):
+            plan = planning.choose(self.target.planner(own_work / sum(work)).candidates(part, plan))
+        variant = Variant(
+            plan.launches,
+            tuple(kernel.buffers),
+            plan.scratch,
+            tuple(plan.values),
+            index_dtype=torch.int32 if largest < _INT32_LIMIT else torch.int64,
+            misaligned=misaligned | (frozenset(kernel.buffers) - self._checked_buffers),
+            settled=self.settled,
+            is_side_by_side=len(plan.launches) == len(parts) > 1,
+        )
+        return variant, plan
+
+    def _factors(self, sizes: tuple[int, ...]) -> dict[Symbol, int]:
+        """For each symbol, the power of two that the kernel is told it is a multiple of."""
+        possible = {s: math.gcd(size, LARGEST_FACTOR) if size else 1 for s, size in zip(self.kernel.symbols, sizes)}
+        factors = dict.fromkeys(possible, 1)
+        for part in (part for part in self.kernel.parts if part.symbols):
+            useful = useful_factors(part, tuple(map(possible.__getitem__, part.symbols)), self.target.lanes(part))
+            factors |= {symbol: max(factor, factors[symbol]) for symbol, factor in zip(part.symbols, useful)}
+        return factors
 
     def _checking_alignment(self, sizes: tuple[int, ...]) -> Launcher:
         buffers, low_bits = self.kernel.buffers, self.target.alignment - 1

@@ -7,8 +7,10 @@ the schedules of each kind. Planning is pure: it depends on the kernel, its size
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from meshfuse.kernel.attention import Attending, as_attention
 from meshfuse.kernel.axes import unroll_tiny_axes
 from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.products import Product, as_product, unpacked
 from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.scopes import Kind
 from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_first
@@ -31,6 +33,10 @@ class Planner(ABC):
     """
 
     def candidates(self, kernel: Kernel, plan: Plan, may_split: bool = True) -> Iterator[Plan]:
+        if product := as_product(unpacked(kernel)):
+            yield from self.products(product, plan)
+        if attention := as_attention(kernel):
+            yield from self.attention(attention, plan)
         if kernel.kind is Kind.NESTED:
             yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
             return
@@ -63,6 +69,14 @@ class Planner(ABC):
         loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
         if loads:
             yield self.in_turn(*transpose_first(kernel, loads, plan.prefix), plan)
+
+    @abstractmethod
+    def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
+        """Those that read each weight once. A product is also a reduction like any other, with those plans too."""
+
+    @abstractmethod
+    def attention(self, attention: Attending, plan: Plan) -> Iterator[Plan]:
+        """Those that read each key and value once."""
 
     @abstractmethod
     def maps(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]: ...

@@ -25,6 +25,8 @@ class Variant:
     sizes: tuple[str, ...]
     index_dtype: torch.dtype
     misaligned: frozenset[Buffer]
+    settled: frozenset[Buffer] = frozenset()  # no launch that may still be running writes to these
+    is_side_by_side: bool = False  # the launches do not depend on one another, and so may be made as one
     capacity: int = 0  # if not 0, a launch passes an array of this many structs, and does the work of each
 
     @property
@@ -53,13 +55,24 @@ class Target(Protocol):
     def matmul_alignment(self) -> int:
         """Bytes that each row of a matrix must start at a multiple of, for the library's fast kernels."""
 
+    @property
+    def most_queries(self) -> int:
+        """For each head, up to which our attention is faster than the library's."""
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether a launch may start before the one ahead of it has ended."""
+
+    def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
+        """Up to which our product is faster than the library's, which needs computed weights written out first."""
+
     def lanes(self, kernel: Kernel) -> int:
         """The width of vector that suits the kernel."""
 
     def buffers_to_align(self, kernel: Kernel) -> set[Buffer]: ...
 
-    def planner(self) -> Planner:
-        """For the machine as it is now."""
+    def planner(self, fraction: float = 1.0) -> Planner:
+        """For the machine as it is now, or for the fraction of it that one part of a group gets."""
 
     def emit(self, name: str, variant: Variant) -> Source: ...
 

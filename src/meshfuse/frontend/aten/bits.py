@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from meshfuse.frontend.aten.dtypes import BITS, INTEGERS
 from meshfuse.frontend.aten.rules import (
     Operand,
@@ -33,6 +35,8 @@ def invert(site: Site, x: Tensor) -> Tensor:
 def _shift_operands(site: Site, x: Operand, amount: Operand) -> tuple[Tensor, Tensor, Tensor]:
     """The value, an amount that the hardware accepts, and where the true amount shifts everything out."""
     steps, width = site.as_tensor(amount, site.dtype), site.dtype.itemsize * 8
+    if isinstance(amount, int) and 0 <= amount < width:
+        return site.as_tensor(x, site.dtype), steps, site.as_tensor(False, torch.bool)
     too_far = (steps < 0) | (steps >= width)
     return site.as_tensor(x, site.dtype), steps.unless(too_far, width - 1), too_far
 

@@ -9,6 +9,7 @@ from torch import fx
 
 from meshfuse.errors import InternalError, MeshfuseError
 from meshfuse.frontend.aten import to_graph
+from meshfuse.frontend.calling.by_size import BySize
 from meshfuse.frontend.calling.cuda_graphs.plan import ReplayPlan
 from meshfuse.frontend.calling.cuda_graphs.replay import Replayer, warn_not_captured
 from meshfuse.frontend.calling.layouts import Contiguous, layout_of
@@ -19,7 +20,9 @@ from meshfuse.frontend.torch_internals import autocast_disabled, is_any_autocast
 from meshfuse.frontend.tracing.convention import Runner, is_tangent
 from meshfuse.graph.gradients import without_tangents
 from meshfuse.graph.ir import Graph
+from meshfuse.passes.limits import Limits
 from meshfuse.pipeline import compile_graph
+from meshfuse.program import Program
 from meshfuse.report import Report
 from meshfuse.targets import installed_target
 
@@ -28,7 +31,7 @@ class CompiledGraph:
     """A program, with its failures reported as our bugs and, if there is a plan for that, replayed as CUDA graphs."""
 
     run: Runner
-    graph: Graph  # what was compiled; a variant or a loaded program has none
+    graph: Graph  # what was compiled; a loaded program has it only if other sizes may need it
 
     def __init__(
         self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool, local: Graph | None = None
@@ -39,9 +42,9 @@ class CompiledGraph:
         dump = open_dump(role, module)
         with self._bugs.watching():
             self.graph = local or to_graph(module)
-            self._program = compile_graph(
-                self.graph, installed_target, build=build, observe=dump.write_stage if dump else None
-            )
+            self._limits = Limits(self.graph)
+            observe = dump.write_stage if dump else None
+            self._program = compile_graph(self.graph, installed_target, build, observe, self._limits)
         if dump:
             dump.write_program(self._program)
         if build:
@@ -52,20 +55,30 @@ class CompiledGraph:
     def _connect(self) -> None:
         self._program.on_bug = self._bugs.report
         self.run = self._program.run
+        if self._limits.answers:
+            self.run = BySize(self.graph, self._limits, self._program, self._compile_for)
         if self._replay and self._program.capture_obstacle:
             warn_not_captured(self._program.capture_obstacle)
         elif self._replay:
-            self.run = Replayer(self._program.run, self._replay, self._program.mutated_inputs)
+            self.run = Replayer(self.run, self._replay, self._program.mutated_inputs)
+
+    def _compile_for(self, limits: Limits) -> Program:
+        with self._bugs.watching():
+            # Its kernels are built as they are launched, because the sizes that were traced will never reach them.
+            program = compile_graph(self.graph, installed_target, build=False, limits=limits)
+        program.on_bug = self._bugs.report
+        return program
 
     def variant(self, graph: Graph, absent: Collection[int]) -> "CompiledGraph":
         """Compiles another form of the graph, which takes None for the `absent` arguments."""
+        limits = Limits(graph)
         with self._bugs.watching():
-            program = compile_graph(graph, installed_target)
+            program = compile_graph(graph, installed_target, limits=limits)
         replay = self._replay
         if replay:
             replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))
         variant = CompiledGraph.__new__(CompiledGraph)
-        variant.__setstate__((program, self._bugs, replay))
+        variant.__setstate__((program, self._bugs, replay, limits, graph))
         variant.wait()
         return variant
 
@@ -83,10 +96,10 @@ class CompiledGraph:
             return self._program.report()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._program, self._bugs, self._replay
+        return self._program, self._bugs, self._replay, self._limits, self.graph if self._limits.answers else None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._program, self._bugs, self._replay = state
+        self._program, self._bugs, self._replay, self._limits, self.graph = state
         self._connect()
 
 

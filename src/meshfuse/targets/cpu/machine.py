@@ -27,6 +27,10 @@ class Processor:
         return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
 
     @property
+    def vector_registers(self) -> int:
+        return 32 if self.has("avx512f") else 16
+
+    @property
     def column_tile(self) -> int:
         """How many columns have room for their states, of up to 16 bytes each, in the first cache."""
         return self.first_cache_bytes // 16

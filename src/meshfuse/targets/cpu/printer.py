@@ -9,6 +9,7 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import ByKind
 from meshfuse.loops.ir import (
+    Alias,
     Array,
     Compute,
     Fail,
@@ -126,6 +127,8 @@ class Printer:
                 return self.shuffle(result, sources, chosen)
             case Native(_, template, operands):
                 return template.format(*map(_name, operands))
+            case Alias(buffer, array):
+                self.emit(f"%{buffer.name} = getelementptr i8, ptr %{array.name}, i64 0")
             case Prefetch(place, bytes_ahead):
                 element = _memory_type(place.buffer.dtype)
                 address = self.temporary(f"getelementptr {element}, ptr %{place.buffer.name}, {_typed(place.offset)}")

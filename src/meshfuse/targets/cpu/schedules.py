@@ -1,6 +1,6 @@
 """How a kernel's work is laid over CPU threads and vectors.
 
-`planning` lists a kernel's schedules, and `maps.py` and `reductions.py` give them meaning.
+`planning` lists a kernel's schedules, and the module of each kind gives them meaning.
 """
 
 from dataclasses import dataclass
@@ -61,4 +61,31 @@ class Columns:
         return "columns, one thread to a tile" + (f", cut into {self.pieces} pieces" if self.pieces else "")
 
 
-Schedule = Map | Tiles | Rows | Columns
+@dataclass(frozen=True)
+class Skinny:
+    """A thread owns some columns. It keeps the sums of a tile of rows and columns in registers."""
+
+    rows: int  # of a tile
+    breadth: int  # of a tile: its columns, or its vectors of columns if the weights run along those
+    staged_rows: int  # that a thread computes once into its stack, or 0 if the activations are loaded as they lie
+
+    def __str__(self) -> str:
+        return f"a skinny product, {self.rows} x {self.breadth} sums in registers" + (
+            ", activations on the stack" if self.staged_rows else ""
+        )
+
+
+@dataclass(frozen=True)
+class FewQueries:
+    """A thread takes the queries that share some keys, and one vector of tokens at a time."""
+
+    rows: int  # queries in a tile
+    pieces: Size | None = None  # of the tokens, whose states a second launch merges
+
+    def __str__(self) -> str:
+        return f"attention for {self.rows} queries at a time" + (
+            f", cut into {self.pieces} pieces" if self.pieces else ""
+        )
+
+
+Schedule = Map | Tiles | Rows | Columns | Skinny | FewQueries

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from meshfuse.kernel.ir import Kernel
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
-from meshfuse.targets.cpu import maps, reductions
+from meshfuse.targets.cpu import attention, maps, products, reductions
 from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.machine import Processor
 from meshfuse.targets.cpu.printer import Printer, element_type
-from meshfuse.targets.cpu.schedules import Columns, Map, Rows, Schedule, Tiles
+from meshfuse.targets.cpu.schedules import Columns, FewQueries, Map, Rows, Schedule, Skinny, Tiles
 from meshfuse.targets.target import Source, Variant
 
 OPENMP = {
@@ -54,9 +54,10 @@ _THREAD = """
 define private void @{name}.thread(ptr %context, i32 %thread, i32 %threads) alwaysinline {{
   %arguments = load ptr, ptr %context
   %failure = getelementptr i8, ptr %context, i64 8
-  call void @{name}.work(ptr %arguments, ptr %failure, i32 %thread, i32 %threads)
+{calls}
   ret void
 }}"""
+_CALL = "  call void @{name}.work(ptr %arguments, ptr %failure, i32 %thread, i32 %threads)"
 # A batch is a count, and then that many lists of arguments. Threads take turns at going first, to share small ones.
 _THREAD_OF_BATCH = """
 define private void @{name}.thread(ptr %context, i32 %thread, i32 %threads) {{
@@ -87,9 +88,13 @@ class Entries:
 
 
 def _generate(code: CpuCode, kernel: Kernel, schedule: Schedule) -> None:
-    if not isinstance(schedule, Columns) and schedule.non_temporal:
+    if isinstance(schedule, Map | Tiles | Rows) and schedule.non_temporal:
         code.non_temporal = {store.buffer for store in kernel.element_stores} - {load.buffer for load in kernel.loads}
     match schedule:
+        case Skinny():
+            products.skinny(code, kernel, schedule)
+        case FewQueries():
+            attention.few_queries(code, kernel, schedule)
         case Map():
             maps.flat(code, kernel, schedule)
         case Tiles():
@@ -121,7 +126,12 @@ def emit_source(name: str, variant: Variant, processor: Processor) -> Source:
             "  ret void",
             "}",
         ]
+    # A thread does its part of each launch that is side by side, and waits for the others only at the end.
+    entries = [names] if variant.is_side_by_side else [[each] for each in names]
+    for works in entries:
+        calls = "\n".join(_CALL.format(name=work) for work in works)
         template = _THREAD_OF_BATCH if variant.capacity else _THREAD
-        lines.append(template.format(name=names[-1], fields=len(fields) + len(variant.sizes)))
-        lines.append(_ENTRY.format(name=names[-1]))
+        lines.append(template.format(name=works[0], calls=calls, fields=len(fields) + len(variant.sizes)))
+        lines.append(_ENTRY.format(name=works[0]))
+    names = [works[0] for works in entries]
     return Source("\n".join([*OPENMP.values(), *printer.declarations, *lines]), Entries(names, printer.failures))

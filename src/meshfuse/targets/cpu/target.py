@@ -32,10 +32,15 @@ class CpuTarget:
     alignment = 64
     matmul_alignment = 1
     plans_for_threads = True
+    starts_early = False
+    most_queries = 4
 
     @classmethod
     def of_host(cls) -> Self:
         return cls(host_processor())
+
+    def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
+        return 64 if is_computed else 16
 
     def lanes(self, kernel: Kernel) -> int:
         return self.processor.lanes
@@ -45,7 +50,8 @@ class CpuTarget:
         written = {store.buffer for store in kernel.stores if axes_of(store.offset)}
         return written - {load.buffer for load in kernel.loads}
 
-    def planner(self) -> Planner:
+    def planner(self, fraction: float = 1.0) -> Planner:
+        """Every thread takes its part of each kernel of a group, so each gets them all."""
         return CpuPlanner(Cpu(self.processor, torch.get_num_threads()))
 
     def emit(self, name: str, variant: Variant) -> Source:
@@ -66,7 +72,8 @@ class CpuTarget:
 
     def _launcher(self, built: Any, details: Entries, plans: Sequence[Plan]) -> Callable[[bytes], None]:
         functions = [_Function(built.address(name)) for name in details.names]
-        steps = list(zip(functions, (threads_for(kernel, *plans) for kernel, _ in plans[0].launches)))
+        threads = [threads_for(kernel, *plans) for kernel, _ in plans[0].launches]
+        steps = list(zip(functions, threads if len(functions) == len(threads) else [sum(threads)]))
         available = torch.get_num_threads
 
         def launch(arguments: bytes, keep_alive: Any = built) -> None:

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 WARP = 32
+# To multiply tiles, a warp is 8 lines of 4 threads, each with 4 elements along the summed axis.
+LINES = 8
+QUARTERS = 4
+RUN = 4
 LARGEST_CLUSTER = 8
 VECTOR_BYTES = 16
 
@@ -18,6 +22,11 @@ class Gpu:
     @property
     def has_clusters(self) -> bool:
         return 90 <= self.architecture < 120
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether a launch may start before the one ahead of it has ended."""
+        return self.architecture >= 90
 
     @property
     def largest_cluster(self) -> int:

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,25 +15,30 @@ from meshfuse.loops.builder import Code
 from meshfuse.loops.ir import (
     Alias,
     Among,
+    AnyInWarp,
     Array,
     Barrier,
     Compute,
+    Element,
     Exchange,
     Fail,
     Get,
     GetFromBlock,
     If,
     Loop,
+    MultiplyTiles,
     Native,
     Pick,
     Place,
     Prefetch,
     Read,
+    ReadOnce,
     Set,
     Shuffle,
     Statement,
     Transpose,
     Value,
+    WaitForPrevious,
     Write,
     every_statement,
     operands_of,
@@ -56,14 +62,14 @@ def print_body(code: Code) -> list[str]:
     ]
 
 
-def _type(dtype: torch.dtype, lanes: int) -> str:
+def type_of(dtype: torch.dtype, lanes: int) -> str:
     if lanes == 1:
         return C_TYPES[dtype]
     return f"Halves<{lanes}>" if dtype in HALF_DTYPES else f"Vec<{C_TYPES[dtype]}, {lanes}>"
 
 
 def _declaration(array: Array) -> str:
-    return f"{_type(array.dtype, array.lanes)} {array.name}[{array.length}];"
+    return f"{type_of(array.dtype, array.lanes)} {array.name}[{array.length}];"
 
 
 def _literal(number: float, dtype: torch.dtype) -> str:
@@ -121,7 +127,7 @@ class _Printer:
                 self.in_lane.add(result)
                 lines.append(f"  const {C_TYPES[result.dtype]} {result.name} = {expression};")
             else:
-                yield f"{_type(result.dtype, result.lanes)} {result.name};"
+                yield f"{type_of(result.dtype, result.lanes)} {result.name};"
                 lines.append(f"  {result.name}.set(l, {expression});")
         yield from (f"LANES({run[0].result.lanes}) {{", *lines, "}")
 
@@ -168,11 +174,11 @@ class _Printer:
     def array(self, array: Array) -> str:
         if array.shared_at is None:
             return array.name
-        return f"(({_type(array.dtype, array.lanes)}*)(shared_memory + {self.whole(array.shared_at)}))"
+        return f"(({type_of(array.dtype, array.lanes)}*)(shared_memory + {self.whole(array.shared_at)}))"
 
     def statement(self, statement: Statement) -> Iterator[str]:
         result = getattr(statement, "result", None)
-        declared = f"{_type(result.dtype, result.lanes)} {result.name}" if result else ""
+        declared = f"{type_of(result.dtype, result.lanes)} {result.name}" if result else ""
         match statement:
             case Compute(result) if result.lanes == 1:
                 yield f"const {declared} = {self.expression(statement)};"
@@ -194,6 +200,17 @@ class _Printer:
             case Alias(buffer, array):
                 pointer = MEMORY_TYPES[buffer.dtype] + "*"
                 yield f"{pointer} {buffer.name} = ({pointer}){self.array(array)};"
+            case ReadOnce(result, place):
+                words = f"read_once<{result.lanes}>({place.buffer.name} + {self.whole(place.offset)})"
+                yield self.guarded_read(
+                    declared, result, place, f"bit_cast<{type_of(result.dtype, result.lanes)}>({words})"
+                )
+            case AnyInWarp(_, condition):
+                yield f"const {declared} = any_in_warp({self.whole(condition)});"
+            case MultiplyTiles():
+                yield f"const {declared} = {self.tile_product(statement)};"
+            case WaitForPrevious(releases_next):
+                yield "wait_for_previous_kernel();" + " release_next_kernel();" * releases_next
             case Barrier(among):
                 yield "__syncthreads();" if among is Among.BLOCK else "cluster_arrive(); cluster_wait();"
             case Exchange(_, value, distance):
@@ -220,6 +237,30 @@ class _Printer:
             case If(condition, body):
                 yield from (f"if ({self.whole(condition)}) {{", *("  " + line for line in self.block(body)), "}")
 
+    def tile_product(self, statement: MultiplyTiles) -> str:
+        dtype, sums = statement.top[0].value.dtype, self.whole(statement.sums)
+        if dtype == torch.float32:
+            tiles = (statement.top, statement.bottom, statement.right)
+            listed = ", ".join("{" + ", ".join(map(self.tile_element, tile)) + "}" for tile in tiles)
+            return f"multiply_f32<{statement.columns}, {1 + bool(statement.bottom)}>({sums}, {listed})"
+        top, bottom, right = (
+            [self.tile_pair(*tile[:2]), self.tile_pair(*tile[2:])] if tile else ["0", "0"]
+            for tile in (statement.top, statement.bottom, statement.right)
+        )
+        return f"multiply_{_HALF_NAMES[dtype]}({sums}, {', '.join([top[0], bottom[0], top[1], bottom[1], *right])})"
+
+    def tile_element(self, element: Element) -> str:
+        return self.or_zero(self.lane(element.value, str(element.lane)), element.inside)
+
+    def tile_pair(self, low: Element, high: Element) -> str:
+        """Two 16-bit floats in one word."""
+        if low.value.lanes > 1 and low.lane % 2 == 0 and high == replace(low, lane=low.lane + 1):
+            return self.or_zero(f"{low.value.name}.pair[{low.lane // 2}]", low.inside)
+        return f"join_halves({self.tile_element(low)}, {self.tile_element(high)})"
+
+    def or_zero(self, text: str, inside: Value | None) -> str:
+        return text if inside is None else f"({self.whole(inside)} ? {text} : 0)"
+
     def is_one_access(self, place: Place, lanes: int) -> bool:
         return lanes == 1 or (place.is_aligned and (place.mask is None or place.mask.lanes == 1))
 
@@ -230,7 +271,7 @@ class _Printer:
         if self.is_one_access(place, lanes) and buffer.dtype == torch.bool and qualifier:
             return f"as_bools(*(const Vec<u8, {lanes}>*)({buffer.name} + {self.whole(offset)}))"
         if self.is_one_access(place, lanes):
-            return f"*({qualifier}{_type(buffer.dtype, lanes)}*)({buffer.name} + {self.whole(offset)})"
+            return f"*({qualifier}{type_of(buffer.dtype, lanes)}*)({buffer.name} + {self.whole(offset)})"
         return f"{buffer.name}[{self.whole(offset)} + l]"
 
     def read(self, declared: str, result: Value, place: Place) -> str:
@@ -238,6 +279,9 @@ class _Printer:
         if not self.is_one_access(place, result.lanes):
             source = source if place.mask is None else f"{self.lane(place.mask)} ? {source} : 0"
             return f"{declared}; LANES({result.lanes}) {result.name}.set(l, {source});"
+        return self.guarded_read(declared, result, place, source)
+
+    def guarded_read(self, declared: str, result: Value, place: Place, source: str) -> str:
         if place.mask is None:
             return f"const {declared} = {source};"
         return f"{declared} = {{}}; if ({self.whole(place.mask)}) {result.name} = {source};"

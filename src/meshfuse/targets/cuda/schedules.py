@@ -1,12 +1,13 @@
 """How a kernel's work is laid over CUDA threads.
 
-`planning` lists a kernel's schedules, and `maps.py` and `reductions.py` give it meaning.
+`planning` lists a kernel's schedules, and the module of each kind gives them meaning.
 """
 
 from dataclasses import dataclass
 from enum import Enum
 
 from meshfuse.graph.symbolic import Axis, Size
+from meshfuse.targets.cuda.machine import LINES
 
 BLOCK = 256  # threads, unless a schedule has a reason for another number
 LARGEST_TEAM = 512  # with more threads in a block, each would have too few registers
@@ -102,7 +103,52 @@ class Columns:
         return f"{columns}, {self.across} x {self.down} threads to a block, {self.lanes} elements to a vector{cut}"
 
 
-Schedule = Map | Tiles | SharedTiles | Rows | Columns
+@dataclass(frozen=True)
+class Skinny:
+    """A block takes one tile of columns after another. Its warps split the depth, and multiply on tensor cores."""
+
+    depth_lanes: int  # of a vector of weights; either this or the next is 1
+    column_lanes: int
+    rows: int  # of a tile
+    bands: int  # in a tile, each of 8 vectors of columns
+    warps: int
+    steps: int  # along the depth, whose weights a thread has in flight
+    walkers: Size  # blocks that share the columns of one tile of rows
+    is_staged: bool  # a block computes the activations once, into shared memory
+    blocks_per_sm: int
+    pieces: Size | None = None  # of the depth, whose sums a second launch adds
+
+    @property
+    def columns(self) -> int:
+        """Of a tile."""
+        return self.bands * LINES * self.column_lanes
+
+    def __str__(self) -> str:
+        words = [f"a skinny product in tiles of {self.rows} x {self.columns}, {self.warps} warps along the depth"]
+        words += ["activations in shared memory"] if self.is_staged else []
+        words += [f"cut into {self.pieces} pieces"] if self.pieces else []
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
+class FewQueries:
+    """A block, or several, takes all the queries that share some keys. Its warps take turns along the tokens."""
+
+    rows: int  # queries in a tile
+    tokens: int  # that a warp takes at a time, or skips if all are hidden
+    warps: int
+    blocks_per_sm: int
+    cluster: int = 1
+    pieces: Size | None = None  # clusters that share the tokens, and leave their states to a second launch
+
+    def __str__(self) -> str:
+        words = [f"attention for {self.rows} queries at a time, {self.warps} warps taking {self.tokens} tokens each"]
+        words += [f"over a cluster of {self.cluster}"] if self.cluster != 1 else []
+        words += [f"cut into {self.pieces} pieces"] if self.pieces else []
+        return ", ".join(words)
+
+
+Schedule = Map | Tiles | SharedTiles | Rows | Columns | Skinny | FewQueries
 
 
 @dataclass(frozen=True)

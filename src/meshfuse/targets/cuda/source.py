@@ -3,20 +3,31 @@
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from importlib import resources
 
 from meshfuse.graph.symbolic import Size, larger
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.loops.ir import WaitForPrevious
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
-from meshfuse.targets.cuda import maps, reductions
+from meshfuse.targets.cuda import attention, maps, products, reductions
 from meshfuse.targets.cuda.code import CudaCode
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
-from meshfuse.targets.cuda.schedules import Columns, Geometry, Map, Rows, Schedule, SharedTiles, Tiles
+from meshfuse.targets.cuda.schedules import (
+    Columns,
+    FewQueries,
+    Geometry,
+    Map,
+    Rows,
+    Schedule,
+    SharedTiles,
+    Skinny,
+    Tiles,
+)
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.target import Source, Variant
 
@@ -44,6 +55,12 @@ class Entry:
 
 
 def _generate(code: CudaCode, kernel: Kernel, schedule: Schedule) -> Geometry:
+    match schedule:  # these two do what they can before they wait
+        case Skinny():
+            return products.skinny(code, kernel, schedule)
+        case FewQueries():
+            return attention.few_queries(code, kernel, schedule)
+    code.emit(WaitForPrevious())
     match schedule:
         case Map():
             return maps.flat(code, kernel, schedule)
@@ -70,18 +87,61 @@ def emit_source(name: str, variant: Variant, gpu: Gpu) -> Source:
     fields += [f"i64 {size};" for size in variant.sizes]
     parameter = f"Batch<Arguments, {variant.capacity}>" if variant.capacity else "Arguments"
     lines = ["struct Arguments {", *(f"  {field}" for field in fields), "};", f"using Parameter = {parameter};"]
+    bodies = [_body(kernel, schedule, variant, gpu) for kernel, schedule in variant.launches]
+    if variant.is_side_by_side and len({(body.geometry.x, body.geometry.y) for body in bodies}) == 1:
+        bodies = [_side_by_side(bodies, variant, gpu)]
     entries = []
-    for number, (kernel, schedule) in enumerate(variant.launches):
-        code = CudaCode(kernel, variant.index_dtype, variant.misaligned, gpu)
-        geometry = _generate(code, kernel, schedule)
-        verify(code, thread_numbers=(code.x, code.y))
+    for number, body in enumerate(bodies):
         entry_name = name + f"_step{number}" * (number > 0)
-        shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
-        entries.append(Entry(entry_name, geometry, shared_bytes, gpu.architecture >= 90, variant.capacity))
-        body = [*_unpacked(kernel, variant), "wait_for_previous_kernel();", *print_body(code)]
-        lines += ["", f"// {schedule}", f'extern "C" __global__ void __launch_bounds__({_launch_bounds(geometry)})']
-        lines += [f"{entry_name}(const __grid_constant__ Parameter passed) {{", *(f"  {line}" for line in body), "}"]
-    return Source("\n".join(lines) + "\n", entries, header("hardware.cuh") + header("prelude.cuh"))
+        entries.append(Entry(entry_name, body.geometry, body.shared_bytes, gpu.starts_early, variant.capacity))
+        lines += [
+            "",
+            f"// {body.title}",
+            f'extern "C" __global__ void __launch_bounds__({_launch_bounds(body.geometry)})',
+        ]
+        lines.append(f"{entry_name}(const __grid_constant__ Parameter passed) {{")
+        lines += _indented([*(_MEMBER_OF_BATCH if variant.capacity else _ALONE), *body.lines])
+        lines.append("}")
+    has_tiles = any(isinstance(schedule, Skinny | FewQueries) for _, schedule in variant.launches)
+    headers = ("hardware.cuh", "prelude.cuh", *["tiles.cuh"] * has_tiles)
+    return Source("\n".join(lines) + "\n", entries, "".join(map(header, headers)))
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The code of one launch, which expects `arguments` and the number of its `block`."""
+
+    title: str
+    lines: Sequence[str]
+    geometry: Geometry
+    shared_bytes: Size
+
+
+def _body(kernel: Kernel, schedule: Schedule, variant: Variant, gpu: Gpu) -> _Body:
+    code = CudaCode(kernel, variant.index_dtype, variant.misaligned, gpu, variant.settled)
+    geometry = _generate(code, kernel, schedule)
+    verify(code, thread_numbers=(code.x, code.y))
+    shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
+    return _Body(str(schedule), [*_buffers(kernel), *_sizes(variant), *print_body(code)], geometry, shared_bytes)
+
+
+def _side_by_side(bodies: Sequence[_Body], variant: Variant, gpu: Gpu) -> _Body:
+    """One grid in which the blocks of each follow those of the one before."""
+    code = CudaCode(Kernel((), (), ()), variant.index_dtype, frozenset(), gpu)
+    *starts, blocks = itertools.accumulate((body.geometry.blocks for body in bodies), initial=0)
+    firsts = [code.size(start).name for start in starts]
+    lines = [*_sizes(variant), *print_body(code)]
+    for first, body in reversed(list(zip(firsts, bodies))):
+        inside = [f"const u32 block = blockIdx.x - {first};", "{", *_indented(body.lines), "}", "return;"]
+        lines += [f"if (blockIdx.x >= {first}) {{", *_indented(inside), "}"]
+    blocks_per_sm = min(body.geometry.blocks_per_sm for body in bodies)
+    geometry = replace(bodies[0].geometry, blocks=blocks, blocks_per_sm=blocks_per_sm)
+    shared_bytes = functools.reduce(larger, (body.shared_bytes for body in bodies))
+    return _Body(", beside ".join(body.title for body in bodies), lines, geometry, shared_bytes)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
 
 
 def _launch_bounds(geometry: Geometry) -> str:
@@ -94,9 +154,11 @@ def _field_type(buffer: Buffer) -> str:
     return C_TYPES[by_value_dtype(buffer.dtype)] if buffer.by_value else MEMORY_TYPES[buffer.dtype] + "*"
 
 
-def _unpacked(kernel: Kernel, variant: Variant) -> list[str]:
+def _buffers(kernel: Kernel) -> list[str]:
     """Not `__restrict__`, which would let a load move above the wait for the previous kernel."""
     written = {store.buffer for store in kernel.stores}
-    lines = list(_MEMBER_OF_BATCH if variant.capacity else _ALONE)
-    lines += [f"{'const ' * (b not in written)}{_field_type(b)} {b.name} = arguments.{b.name};" for b in kernel.buffers]
-    return lines + [f"const i64 {size} = arguments.{size};" for size in variant.sizes]
+    return [f"{'const ' * (b not in written)}{_field_type(b)} {b.name} = arguments.{b.name};" for b in kernel.buffers]
+
+
+def _sizes(variant: Variant) -> list[str]:
+    return [f"const i64 {size} = arguments.{size};" for size in variant.sizes]

@@ -1,7 +1,8 @@
 """The CUDA target."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -25,6 +26,7 @@ class CudaTarget:
     device_index: int = 0
     alignment = matmul_alignment = VECTOR_BYTES
     plans_for_threads = False
+    most_queries = 16
 
     @classmethod
     def of_device(cls, device: torch.device) -> Self:
@@ -33,14 +35,23 @@ class CudaTarget:
         gpu = Gpu(architecture, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         return cls(gpu, device.index)
 
+    @property
+    def starts_early(self) -> bool:
+        return self.gpu.starts_early
+
+    def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
+        if dtype == torch.float32:  # which has no tensor cores
+            return 16 if is_computed else 8
+        return 64 if is_computed else 32
+
     def lanes(self, kernel: Kernel) -> int:
         return widest_lanes(kernel)
 
     def buffers_to_align(self, kernel: Kernel) -> set[Buffer]:
         return {access.buffer for access in kernel.accesses if axes_of(access.offset)}
 
-    def planner(self) -> Planner:
-        return CudaPlanner(self.gpu)
+    def planner(self, fraction: float = 1.0) -> Planner:
+        return CudaPlanner(replace(self.gpu, multiprocessors=math.ceil(self.gpu.multiprocessors * fraction)))
 
     def emit(self, name: str, variant: Variant) -> Source:
         return emit_source(name, variant, self.gpu)

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshfuse.graph.symbolic import Axis
+from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import Kernel, stride_along
+from meshfuse.kernel.products import Product
 from meshfuse.kernel.scalars import Load, axes_of
 from meshfuse.kernel.split import tabulate
 from meshfuse.loops.row_passes import merge_passes
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
-from meshfuse.targets.cpu.planning import columns, maps, rows, rows_and_columns
+from meshfuse.targets.cpu.planning import attention as attending
+from meshfuse.targets.cpu.planning import columns, maps, products, rows, rows_and_columns
 from meshfuse.targets.cpu.planning.measures import WORK_PER_THREAD, fills_vectors_along_rows
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -29,6 +32,12 @@ class CpuPlanner(Planner):
         yield from super().after_copying(kernel, plan)
         if axes := _axes_to_tabulate(kernel, plan):
             yield self.in_turn(*tabulate(kernel, axes, plan.prefix), plan)
+
+    def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
+        return products.candidates(self, self.cpu, product, plan)
+
+    def attention(self, attention: Attending, plan: Plan) -> Iterator[Plan]:
+        return attending.candidates(self, self.cpu, attention, plan)
 
     def maps(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         return maps.candidates(self.cpu, kernel, plan)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.products import Product
 from meshfuse.targets.cuda.machine import Gpu
-from meshfuse.targets.cuda.planning import columns, maps, rows, rows_and_columns
+from meshfuse.targets.cuda.planning import attention as attending
+from meshfuse.targets.cuda.planning import columns, maps, products, rows, rows_and_columns
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -20,6 +23,12 @@ class CudaPlanner(Planner):
     def unrolled(self, kernel: Kernel) -> Kernel:
         is_one_vector = has_whole_vectors(kernel) and extent_of(kernel.axes[-1:]) in _ROWS_OF_ONE_VECTOR
         return kernel if is_one_vector else super().unrolled(kernel)
+
+    def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
+        return products.candidates(self, self.gpu, product, plan)
+
+    def attention(self, attention: Attending, plan: Plan) -> Iterator[Plan]:
+        return attending.candidates(self, self.gpu, attention, plan)
 
     def maps(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         return maps.candidates(self.gpu, kernel, plan)

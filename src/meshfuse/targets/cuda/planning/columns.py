@@ -6,14 +6,13 @@ from dataclasses import replace
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of
 from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
-    ceil_div,
-    dividing,
     loaded_bytes,
     power_of_two,
     state_bytes,

@@ -5,16 +5,10 @@ from collections.abc import Iterator
 from meshfuse.graph.symbolic import hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
+from meshfuse.loops.positions import dividing
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.machine import WARP, Gpu
-from meshfuse.targets.cuda.planning.measures import (
-    BYTES_PER_BLOCK,
-    ceil_div,
-    dividing,
-    element_bytes,
-    power_of_two,
-    widest_lanes,
-)
+from meshfuse.targets.cuda.planning.measures import BYTES_PER_BLOCK, element_bytes, power_of_two, widest_lanes
 from meshfuse.targets.cuda.schedules import BLOCK, Map, SharedTiles, Tiles
 from meshfuse.targets.plan import Plan
 

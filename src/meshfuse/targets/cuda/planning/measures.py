@@ -1,6 +1,6 @@
 """What all the heuristics ask about a kernel, and the numbers that they share."""
 
-from meshfuse.graph.symbolic import Size, is_multiple
+from meshfuse.graph.symbolic import is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP
@@ -19,18 +19,8 @@ def widest_lanes(kernel: Kernel) -> int:
     return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes), 16 if max(sizes) == 1 else 8)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
-
-
-def dividing(lanes: int, extent: Size) -> int:
-    while not is_multiple(extent, lanes):
-        lanes //= 2
-    return lanes
 
 
 def loaded_bytes(kernel: Kernel) -> int:

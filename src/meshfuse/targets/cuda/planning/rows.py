@@ -6,14 +6,13 @@ from dataclasses import replace
 from meshfuse.graph.symbolic import is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     BYTES_PER_BLOCK,
     SHORTEST_PIECE,
-    ceil_div,
-    dividing,
     element_bytes,
     has_fixed_rows,
     has_whole_vectors,

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
+from meshfuse.loops.positions import dividing
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
-    ceil_div,
-    dividing,
     has_fixed_rows,
     power_of_two,
     state_bytes,

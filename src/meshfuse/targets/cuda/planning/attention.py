@@ -1,0 +1,49 @@
+"""Schedules for attention with a few queries."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from meshfuse.kernel.attention import Attending
+from meshfuse.kernel.ir import extent_of
+from meshfuse.kernel.split import split_outermost
+from meshfuse.targets.cuda.machine import LINES, Gpu
+from meshfuse.targets.cuda.planning.measures import power_of_two
+from meshfuse.targets.cuda.schedules import FewQueries
+from meshfuse.targets.plan import Plan
+from meshfuse.targets.planning import Planner
+
+SHORT_HEAD_BYTES = 128  # with a longer one, the keys and values of 32 tokens would not fit a warp's registers
+LONG_HEAD_BYTES = 256  # with a longer one, the sums of 16 queries would not
+WARPS = 4  # in a block, each of which leaves a state to merge
+WARPS_PER_SM = 16  # whose loads keep an SM's share of the memory busy
+FEWEST_CHUNKS = 4  # per warp, with which a second launch costs less than it gains
+
+
+def candidates(planner: Planner, gpu: Gpu, attention: Attending, plan: Plan) -> Iterator[Plan]:
+    head_bytes = max(map(plan.extent, (attention.depth, attention.features))) * attention.value.dtype.itemsize
+    tokens = 4 * LINES if head_bytes <= SHORT_HEAD_BYTES else 2 * LINES
+    rows = _tile_rows(attention, plan, most=2 * LINES if head_bytes <= LONG_HEAD_BYTES else LINES)
+    tiles = plan.extent(attention.batch) * ceil_div(plan.extent(attention.rows), rows)
+    chunks = ceil_div(plan.extent(attention.tokens), tokens)
+    warps = min(power_of_two(chunks), WARPS) if isinstance(extent_of(attention.tokens), int) else WARPS
+    is_light = head_bytes <= (LONG_HEAD_BYTES if rows <= LINES else SHORT_HEAD_BYTES // 2)
+    blocks_per_sm = (WARPS_PER_SM if is_light else WARPS_PER_SM // 2) // warps
+
+    sharers = max(min(gpu.multiprocessors * blocks_per_sm // tiles, ceil_div(chunks, warps)), 1)
+    cluster = min(1 << (sharers.bit_length() - 1), gpu.largest_cluster)
+    schedule = FewQueries(rows, tokens, warps, blocks_per_sm, cluster)
+    pieces = min(sharers, chunks // (warps * FEWEST_CHUNKS) * 2)
+    if pieces >= 2 * cluster:
+        in_pieces, size = plan.tuned("pieces", pieces)
+        split = split_outermost(attention.kernel, size, plan.prefix)
+        yield planner.after_pieces(split, in_pieces.then(split.partial, replace(schedule, cluster=1, pieces=size)))
+    yield plan.then(attention.kernel, schedule)
+    if cluster > 1:
+        yield plan.then(attention.kernel, replace(schedule, cluster=1))
+
+
+def _tile_rows(attention: Attending, plan: Plan, most: int) -> int:
+    rows = plan.extent(attention.rows)
+    if isinstance(extent_of(attention.rows), int):
+        return ceil_div(rows, ceil_div(rows, most))
+    return LINES if rows <= LINES else most
