@@ -113,7 +113,7 @@ def compile_graph(
 ) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched.
 
-    The program is right for any sizes. It is fast for those that give the same answers as `limits` has afterwards.
+    The program serves the sizes that give the same answers as `limits` has afterwards.
     """
     limits = limits or Limits(graph)
     passes = Passes(observe)

@@ -235,8 +235,7 @@ def test_projections_rope_and_cache_writes_are_one_launch(target, is_one_weight)
 
     caches = small(3, 2, 9, 16), small(3, 2, 9, 16) + 1
     arguments = small(3, 64), small(192, 64), small(16), small(17)[1:], *caches, torch.tensor([4])
-    report = check_products(target, function, *arguments)
-    assert report.kernels[0].schedule.count("skinny") == 3
+    assert "beside" in check_products(target, function, *arguments).kernels[0].schedule
 
 
 @on_targets
@@ -301,6 +300,7 @@ def test_a_symbolic_count_of_rows_goes_to_the_library_when_it_is_large(target):
     device, compiled = device_of(target), torch.compile(function, backend=meshfuse.backend, dynamic=True)
     gain, weight = (torch.nn.Parameter(x.float().to(device), False) for x in (small(96), small(80, 96)))
     called = {}
+    torch.compiler.reset()
     with generating_for(target), compilations() as made:
         for rows in (3, 200, 8, 2, 150):
             x = small(rows, 96).float().to(device)
@@ -314,6 +314,7 @@ def test_a_symbolic_count_of_rows_goes_to_the_library_when_it_is_large(target):
 
 @on_targets
 def test_every_size_may_be_symbolic(target):
+    torch.compiler.reset()
     compiled, device = torch.compile(F.linear, backend=meshfuse.backend, dynamic=True), device_of(target)
     with generating_for(target), compilations() as made:
         for rows, columns, depth in [(3, 50, 96), (5, 33, 77), (2, 200, 520)]:

@@ -18,7 +18,7 @@ from meshfuse.graph.ir import Compound
 from meshfuse.graph.ops.collective import Collective
 from meshfuse.graph.symbolic import Axis, hint, total, unflatten
 from meshfuse.kernel.attention import as_attention
-from meshfuse.kernel.axes import split_at_reshapes, tidy
+from meshfuse.kernel.axes import coalesce, fold_at_seams, split_at_reshapes
 from meshfuse.kernel.ir import Kernel, Store, digits_of, extent_of, flat_position, scalars_of
 from meshfuse.kernel.products import Product, as_product, has_products
 from meshfuse.kernel.scalars import TRUE, Apply, Buffer, Load, Reduction, Rewriter, Scalar, walk
@@ -128,7 +128,10 @@ def _as_dots_of_epilogues(producer: Kernel, readers: Sequence[Kernel]) -> Sequen
     if product is None or any(reader.reduced and not as_product(reader) for reader in readers):
         return ()
     # Folding a cat away leaves each of its pieces a load without a mask.
-    readers = [reader if reader.reduced else tidy(reader) for reader in readers]
+    readers = [
+        reader if reader.reduced else coalesce(fold_at_seams(split_at_reshapes(reader), shortest_run=1))
+        for reader in readers
+    ]
     stored = {store.buffer for store in producer.stores}
     offsets_read = [{load.offset for load in reader.loads if load.buffer in stored} for reader in readers]
     redone = total(len(offsets) * extent_of(reader.parallel) for reader, offsets in zip(readers, offsets_read))

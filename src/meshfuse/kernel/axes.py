@@ -94,10 +94,11 @@ def coalesce(kernel: Kernel) -> Kernel:
     return kernel.rewritten(Rewriter(indices)) if indices else kernel
 
 
-def fold_at_seams(kernel: Kernel) -> Kernel:
+def fold_at_seams(kernel: Kernel, shortest_run: int = _SHORTEST_FOLDED_RUN) -> Kernel:
     """Where a cat joins equal parts of an axis, let one position compute its element of every part.
 
     No condition remains, and what the parts share is computed once: both halves of RoPE come from one read.
+    The innermost axis keeps at least `shortest_run` elements, for the sake of its vectors.
     """
     if any(isinstance(reduction.combiner, SoftAverage) for reduction in kernel.reductions):
         return kernel  # its schedules take one score at a time
@@ -107,7 +108,7 @@ def fold_at_seams(kernel: Kernel) -> Kernel:
             run = exact_quotient(axis.extent, count)
             if run is None or any(exact_quotient(seam, run) is None for seam in seams):
                 continue
-            if axis != kernel.axes[-1] or not is_fixed_below(run, _SHORTEST_FOLDED_RUN):
+            if axis != kernel.axes[-1] or not is_fixed_below(run, shortest_run):
                 return _fold(kernel, axis, count, run) if run != 1 or axis not in kernel.reduced else kernel
     return kernel
 

@@ -146,7 +146,7 @@ def unpacked(kernel: Kernel) -> Kernel:
         for axis in (*product.depth, *product.columns)
         if axis not in product.stored_weights.axes and is_fixed_below(axis.extent, _MOST_IN_A_WORD + 1)
     ]
-    for changed in (*(coalesce(unroll(kernel, axis)) for axis in packed[-1:]), fold_at_seams(kernel)):
+    for changed in (*(coalesce(unroll(kernel, axis)) for axis in packed[-1:]), fold_at_seams(kernel, shortest_run=1)):
         if changed != kernel and as_product(changed):
             return unpacked(changed)
     return kernel

@@ -112,7 +112,8 @@ class _Choices:
         if len(query.shape) != 4 or not isinstance(op.call.arguments["scale"], float | None):
             return
         has_whole_groups = all(exact_quotient(query.shape[1], x.shape[1]) for x in (key, value))
-        fit_together = query.shape[::3] == key.shape[::3] and key.shape[::2] == value.shape[::2]
+        shared = zip(query.shape[::3] + key.shape[::2], key.shape[::3] + value.shape[::2])
+        fit_together = all(self.limits.are_equal(*extents) for extents in shared)
         if has_whole_groups and fit_together and self._suits_attention(query.shape[2], query.shape[3], value, target):
             self.generated[operation.node] = [key, value, *mask]
 

@@ -25,6 +25,10 @@ class Limits:
             return False
         return self.answers.setdefault((size, limit), evaluate(size, self._values.__getitem__) <= limit)
 
+    def are_equal(self, left: Size, right: Size) -> bool:
+        """Tracing gives two tensors' extents different symbols unless some op has compared them."""
+        return self.allow(left - right, 0) and self.allow(right - left, 0)
+
     def hold_for(self, values: Mapping[Atom, int]) -> bool:
         """Whether a call with these values would get the same answers."""
         return all(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from meshfuse.graph.symbolic import ceil_div
 from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import extent_of
 from meshfuse.kernel.split import split_outermost

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import Size
+from meshfuse.graph.symbolic import Size, ceil_div
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.positions import dividing

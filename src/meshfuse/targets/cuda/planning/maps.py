@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from meshfuse.graph.symbolic import hint, is_multiple
+from meshfuse.graph.symbolic import ceil_div, hint, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of
 from meshfuse.loops.positions import dividing

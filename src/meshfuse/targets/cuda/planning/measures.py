@@ -1,6 +1,6 @@
 """What all the heuristics ask about a kernel, and the numbers that they share."""
 
-from meshfuse.graph.symbolic import is_multiple
+from meshfuse.graph.symbolic import ceil_div, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP

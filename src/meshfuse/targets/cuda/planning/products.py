@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from meshfuse.graph.symbolic import ceil_div
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.products import Product, as_product, pairs_of, store_activations
 from meshfuse.kernel.scalars import Load

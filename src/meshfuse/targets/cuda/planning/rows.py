@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import is_multiple
+from meshfuse.graph.symbolic import ceil_div, is_multiple
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.positions import dividing

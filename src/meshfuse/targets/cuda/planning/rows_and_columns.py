@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from meshfuse.graph.symbolic import ceil_div
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
 from meshfuse.loops.positions import dividing
