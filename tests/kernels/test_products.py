@@ -327,16 +327,14 @@ def test_many_rows_go_to_the_library():
     assert check("cpu", F.linear, randn(100, 96), randn(80, 96)).library_calls == ["aten.mm.default"]
 
 
-def test_weights_are_loaded_early_only_after_a_launch_and_before_any_write():
+def test_weights_are_loaded_early_unless_the_launch_ahead_may_write_them():
     def function(x, first, second, third):
-        second.mul_(2)
-        return F.linear(F.linear(F.linear(x, first), second), third)
+        y = F.linear(x, first)
+        second.mul_(y)
+        return F.linear(F.linear(y, second), third)
 
     with generating_for("shim"):
         report = meshfuse.explain(function, small(1, 64), *(small(64, 64) for _ in range(3)))
     sources = [kernel.text for kernel in report.kernels if "skinny" in kernel.schedule]
     is_early = [source.index("read_once") < source.index("wait_for_previous") for source in sources]
-    assert is_early == [True, False, True]
-    with generating_for("shim"):
-        (first,) = meshfuse.explain(F.linear, small(1, 64), small(64, 64)).kernels
-    assert first.text.index("wait_for_previous") < first.text.index("read_once")
+    assert is_early == [False, False, True]

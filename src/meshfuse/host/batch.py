@@ -91,7 +91,7 @@ class _Batcher:
         shapes = [shape if counts[shape] >= _SMALLEST_BATCH else None for shape in shapes]
         # A launch that belongs to no batch keeps its place. Batches come at the end of their level.
         levels: dict[int, dict[_Shape | None, list[Launch]]] = defaultdict(lambda: {None: []})
-        for launch, shape, level in zip(launches, shapes, self._levels(launches, shapes)):
+        for launch, shape, level in zip(launches, shapes, self._postponed(launches, shapes)):
             levels[level].setdefault(shape, []).append(launch)
         groups = [(shape, group) for level in sorted(levels) for shape, group in levels[level].items()]
         if not any(shape and len(group) >= _SMALLEST_BATCH for shape, group in groups):
@@ -104,19 +104,39 @@ class _Batcher:
                 statements.append(launch)
         return [*statements, *allocations.values()]
 
+    def _postponed(self, launches: Sequence[Launch], shapes: Sequence[_Shape | None]) -> list[int]:
+        """The levels, with each launch for single numbers that nothing waits for, such as a counter's, moved to the last."""
+        levels = list(self._levels(launches, shapes))
+        last = max(levels, default=0)
+        read_later, written_later = set[str](), set[str]()
+        for number in reversed(range(len(launches))):
+            reads, writes = self._names_used(launches[number])
+            stores = self.kernels[launches[number].kernel].kernel.stores
+            is_tiny = shapes[number] and not any(store.axes for store in stores)
+            if is_tiny and read_later.isdisjoint(writes) and written_later.isdisjoint(reads):
+                levels[number] = last
+            read_later.update(reads)
+            written_later.update(writes)
+        return levels
+
+    def _names_used(self, launch: Launch) -> tuple[list[str], list[str]]:
+        """All of them, and those that it writes."""
+        kernel = self.kernels[launch.kernel].kernel
+        stored = {store.buffer for store in kernel.stores}
+        writes = [argument.name for argument, buffer in zip(launch.arguments, kernel.buffers) if buffer in stored]
+        reads = list(launch.reads)
+        if not self.call_results.isdisjoint(reads):
+            reads.append(_ANY_OVERWRITTEN)
+        if launch.overwrites:
+            writes.append(_ANY_OVERWRITTEN)
+        return reads, writes
+
     def _levels(self, launches: Sequence[Launch], shapes: Sequence[_Shape | None]) -> Iterator[int]:
         """For each launch, how many batches have to run one after another before it can."""
         after_write: dict[str, int] = defaultdict(int)
         after_use: dict[str, int] = defaultdict(int)
         for launch, shape in zip(launches, shapes):
-            kernel = self.kernels[launch.kernel].kernel
-            stored = {store.buffer for store in kernel.stores}
-            writes = [argument.name for argument, buffer in zip(launch.arguments, kernel.buffers) if buffer in stored]
-            reads = list(launch.reads)
-            if not self.call_results.isdisjoint(reads):
-                reads.append(_ANY_OVERWRITTEN)
-            if launch.overwrites:
-                writes.append(_ANY_OVERWRITTEN)
+            reads, writes = self._names_used(launch)
             level = max([*(after_write[name] for name in reads), *(after_use[name] for name in writes)])
             yield level
             ready = level if shape is None else level + 1

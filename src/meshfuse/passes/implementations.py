@@ -161,18 +161,26 @@ class _Expander:
             self.renamed[node] = builder.add(node.op, inputs, node.type)
         return self.renamed[node]
 
+    def _as_epilogue(self, old: Node, query: Tensor) -> Tensor:
+        """A query that is a slice of our own product is stored apart, so that the other slices need not be stored."""
+        is_ours = isinstance(old.base.op, Result) and old.base.inputs[0] in self.choices.generated
+        return query.stored() if is_ours and old.numel != old.base.numel else query
+
     def _expanded(self, node: Node, operands: list[Tensor]) -> Node:
         """Its first result. Nothing uses any other."""
         choices, result = self.choices, self.choices.users[node][0]
         assert isinstance(result.op, Result)
         if isinstance(node.op, Attention):
-            value = expand_attention(node.op, operands, result.tensor_type)
+            query = self._as_epilogue(node.inputs[0], operands[0])
+            value = expand_attention(node.op, [query, *operands[1:]], result.tensor_type)
         elif softmax := choices.softmaxes.get(node):
             scores = with_hidden_tokens_marked(Tensor(operands[0].builder, self.renamed[softmax.scores]))
             average = soft_average(softmax.combiner, scores.reshape(operands[0].shape), operands[1])
             value = average.to(result.dtype)
         else:
             assert isinstance(node.op, Matmul)
+            if node in choices.scorers:
+                operands[-2] = self._as_epilogue(node.inputs[-2], operands[-2])
             value = expand_matmul(node.op, operands, result.tensor_type, node in choices.left_is_weight)
         if node in choices.scorers and choices.is_only_for_kernels(result):
             return value.node

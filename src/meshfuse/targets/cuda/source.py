@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 
-from meshfuse.graph.symbolic import Size, larger
-from meshfuse.kernel.ir import Kernel
+from meshfuse.graph.symbolic import Size, is_fixed_below, larger
+from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.loops.ir import WaitForPrevious
 from meshfuse.loops.points import by_value_dtype
@@ -31,6 +31,7 @@ from meshfuse.targets.cuda.schedules import (
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.target import Source, Variant
 
+_BRIEF_KERNEL = 1 << 16  # elements that take less time than starting the next kernel does
 _ALONE = ("const Arguments& arguments = passed;", "const u32 block = blockIdx.x;")
 _MEMBER_OF_BATCH = (
     "const int member = passed.member_of(blockIdx.x);",
@@ -60,7 +61,7 @@ def _generate(code: CudaCode, kernel: Kernel, schedule: Schedule) -> Geometry:
             return products.skinny(code, kernel, schedule)
         case FewQueries():
             return attention.few_queries(code, kernel, schedule)
-    code.emit(WaitForPrevious())
+    code.emit(WaitForPrevious(releases_next=is_fixed_below(extent_of(kernel.axes), _BRIEF_KERNEL)))
     match schedule:
         case Map():
             return maps.flat(code, kernel, schedule)

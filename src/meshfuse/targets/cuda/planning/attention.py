@@ -13,27 +13,31 @@ from meshfuse.targets.cuda.schedules import FewQueries
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
 
-SHORT_HEAD_BYTES = 128  # with a longer one, the keys and values of 32 tokens would not fit a warp's registers
-LONG_HEAD_BYTES = 256  # with a longer one, the sums of 16 queries would not
-WARPS = 4  # in a block, each of which leaves a state to merge
-WARPS_PER_SM = 16  # whose loads keep an SM's share of the memory busy
-FEWEST_CHUNKS = 4  # per warp, with which a second launch costs less than it gains
+SHORT_HEAD_BYTES = 128  # with a longer one, a thread needs more than the 128 registers that a full SM leaves it
+LONG_HEAD_BYTES = 256  # with a longer one, it has room neither for 16 queries nor for 32 tokens
+WARPS = 8  # in a block, each of which leaves a state to merge
+FEWEST_CHUNKS = 2  # per warp, with which a second launch costs less than it gains
+FULLEST_CLUSTERS = 0.75  # of the GPU. Clusters of four or more cannot use every SM, and a second wave is slow.
 
 
 def candidates(planner: Planner, gpu: Gpu, attention: Attending, plan: Plan) -> Iterator[Plan]:
     head_bytes = max(map(plan.extent, (attention.depth, attention.features))) * attention.value.dtype.itemsize
-    tokens = 4 * LINES if head_bytes <= SHORT_HEAD_BYTES else 2 * LINES
     rows = _tile_rows(attention, plan, most=2 * LINES if head_bytes <= LONG_HEAD_BYTES else LINES)
+    is_light = head_bytes <= (SHORT_HEAD_BYTES if rows <= LINES else SHORT_HEAD_BYTES // 2)
+    # With half the warps on an SM, each has twice the tokens in flight.
+    tokens = 2 * LINES if is_light or head_bytes > LONG_HEAD_BYTES or rows > LINES else 4 * LINES
     tiles = plan.extent(attention.batch) * ceil_div(plan.extent(attention.rows), rows)
     chunks = ceil_div(plan.extent(attention.tokens), tokens)
     warps = min(power_of_two(chunks), WARPS) if isinstance(extent_of(attention.tokens), int) else WARPS
-    is_light = head_bytes <= (LONG_HEAD_BYTES if rows <= LINES else SHORT_HEAD_BYTES // 2)
-    blocks_per_sm = (WARPS_PER_SM if is_light else WARPS_PER_SM // 2) // warps
+    blocks_per_sm = (2 if is_light else 1) * WARPS // warps
 
-    sharers = max(min(gpu.multiprocessors * blocks_per_sm // tiles, ceil_div(chunks, warps)), 1)
+    slots = gpu.multiprocessors * blocks_per_sm
+    sharers = max(min(slots // tiles, ceil_div(chunks, warps)), 1)
     cluster = min(1 << (sharers.bit_length() - 1), gpu.largest_cluster)
+    while cluster > 2 and tiles * cluster > FULLEST_CLUSTERS * slots:
+        cluster //= 2
     schedule = FewQueries(rows, tokens, warps, blocks_per_sm, cluster)
-    pieces = min(sharers, chunks // (warps * FEWEST_CHUNKS) * 2)
+    pieces = min(sharers, chunks // (warps * FEWEST_CHUNKS))
     if pieces >= 2 * cluster:
         in_pieces, size = plan.tuned("pieces", pieces)
         split = split_outermost(attention.kernel, size, plan.prefix)
