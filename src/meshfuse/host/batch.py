@@ -105,7 +105,7 @@ class _Batcher:
         return [*statements, *allocations.values()]
 
     def _postponed(self, launches: Sequence[Launch], shapes: Sequence[_Shape | None]) -> list[int]:
-        """The levels, with each launch for single numbers that nothing waits for, such as a counter's, moved to the last."""
+        """The levels, with each launch for single numbers moved to the last if nothing waits for it, as a counter's."""
         levels = list(self._levels(launches, shapes))
         last = max(levels, default=0)
         read_later, written_later = set[str](), set[str]()

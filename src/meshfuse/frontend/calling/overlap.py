@@ -4,6 +4,7 @@ A program is right only if they share it as they did when it was traced, and Dyn
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -22,10 +23,10 @@ def check_of_overlap(convention: Convention, inputs: Sequence[Any]) -> Callable[
         # AOTAutograd has replaced some by their common base, and the program knows where each lies in that.
         traced = _places(inputs, positions)
         return lambda args: _places(args, positions) == traced
-    written = frozenset(convention.mutated_inputs)
+    written, tensors_among = frozenset(convention.mutated_inputs), operator.itemgetter(*positions)
 
     def are_apart(args: Sequence[Any]) -> bool:
-        storages = {storage_id(args[position]) for position in positions}
+        storages = set(map(storage_id, tensors_among(args)))
         return len(storages) == len(positions) or not any_overlap({at: args[at] for at in positions}, written)
 
     return are_apart

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import torch
+
 from meshfuse.errors import MeshfuseError
 from meshfuse.frontend.calling.cuda_graphs import device
 from meshfuse.frontend.calling.cuda_graphs.plan import ReplayPlan
@@ -58,7 +60,7 @@ class Replayer:
             threading.get_ident(),
             stream,
             *[args[position] for position in self._plan.scalars],
-            *[args[position].data_ptr() for position in self._static],
+            *map(torch.Tensor.data_ptr, map(args.__getitem__, self._static)),  # a model has hundreds
             *[args[position].data_ptr() % ALIGNMENT for position in self._movable],
             *[(args[position].shape, args[position].stride()) for position in self._plan.resizable],
         )

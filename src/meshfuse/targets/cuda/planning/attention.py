@@ -14,9 +14,9 @@ from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
 
 SHORT_HEAD_BYTES = 128  # with a longer one, a thread needs more than the 128 registers that a full SM leaves it
-LONG_HEAD_BYTES = 256  # with a longer one, it has room neither for 16 queries nor for 32 tokens
+LONG_HEAD_BYTES = 256  # with a longer one, it has no room for 16 queries
 WARPS = 8  # in a block, each of which leaves a state to merge
-FEWEST_CHUNKS = 2  # per warp, with which a second launch costs less than it gains
+FEWEST_CHUNKS = 4  # per warp, with which more blocks gain more than a second launch costs
 FULLEST_CLUSTERS = 0.75  # of the GPU. Clusters of four or more cannot use every SM, and a second wave is slow.
 
 
@@ -24,8 +24,7 @@ def candidates(planner: Planner, gpu: Gpu, attention: Attending, plan: Plan) -> 
     head_bytes = max(map(plan.extent, (attention.depth, attention.features))) * attention.value.dtype.itemsize
     rows = _tile_rows(attention, plan, most=2 * LINES if head_bytes <= LONG_HEAD_BYTES else LINES)
     is_light = head_bytes <= (SHORT_HEAD_BYTES if rows <= LINES else SHORT_HEAD_BYTES // 2)
-    # With half the warps on an SM, each has twice the tokens in flight.
-    tokens = 2 * LINES if is_light or head_bytes > LONG_HEAD_BYTES or rows > LINES else 4 * LINES
+    tokens = 4 * LINES if 2 * head_bytes <= SHORT_HEAD_BYTES and rows <= LINES else 2 * LINES
     tiles = plan.extent(attention.batch) * ceil_div(plan.extent(attention.rows), rows)
     chunks = ceil_div(plan.extent(attention.tokens), tokens)
     warps = min(power_of_two(chunks), WARPS) if isinstance(extent_of(attention.tokens), int) else WARPS

@@ -25,6 +25,7 @@ ACTIVATION_REGISTERS = 64  # per thread, in flight, where they are not staged
 MOST_SUMS = 64  # per thread
 MOST_MULTIPLICATIONS = 128  # in a round, each of which is written out in the code
 LIGHT_REGISTERS = 84  # in flight and in sums, with which a thread needs at most 128 in all
+NEARLY_ALL = 7 / 8  # of the SMs, which can still use all of the memory's speed
 LONGEST_PIECE = 128 * 1024  # bytes of weights that one block reads in about the time of a second launch
 
 
@@ -79,11 +80,16 @@ def _schedule(gpu: Gpu, product: Product, plan: Plan, is_staged: bool, pieces: i
     # Two slots go into one multiplication, so they must have the same activations.
     has_pairs = len(product.dots) % 2 == 0 and len({dot.operands[::2] for dot in product.dots}) == 1
     bands, warp_steps = 1 if has_pairs or column_lanes > 1 else 2, ceil_div(all_steps, warps)
-    while (
-        (most_steps(2 * bands) >= warp_steps or (activation_registers > weight_registers * bands))
-        and matrices * tiles(2 * bands) >= gpu.multiprocessors * 7 // 4
-        and 4 * bands * slots * groups <= MOST_SUMS
-    ):
+    while 4 * bands * slots * groups <= MOST_SUMS:
+        # A wider tile has more weights in flight, and loads the activations again less often.
+        if activation_registers * 2 > weight_registers * bands:
+            fewest_blocks = gpu.multiprocessors
+        elif most_steps(2 * bands) >= warp_steps:
+            fewest_blocks = 2 * gpu.multiprocessors
+        else:
+            break
+        if matrices * tiles(2 * bands) < fewest_blocks * NEARLY_ALL:
+            break
         bands *= 2
     steps = ceil_div(warp_steps, ceil_div(warp_steps, most_steps(bands)))
     if not all(isinstance(axis.extent, int) for axis in product.depth):
@@ -114,7 +120,7 @@ def _lanes(gpu: Gpu, product: Product, rows: int, all_columns: int) -> tuple[int
     narrowest = max(4 // weights.dtype.itemsize, 1)  # with which a line of threads still reads a whole sector
 
     def is_too_wide(lanes: int) -> bool:
-        has_few_tiles = all_columns < gpu.multiprocessors * LINES * lanes * 7 // 8 and lanes > narrowest
+        has_few_tiles = all_columns < gpu.multiprocessors * NEARLY_ALL * LINES * lanes and lanes > narrowest
         return has_few_tiles or 2 * lanes * len(product.dots) * ceil_div(rows, LINES) > MOST_SUMS
 
     while lanes > 1 and is_too_wide(lanes):
