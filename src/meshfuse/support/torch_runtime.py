@@ -21,3 +21,11 @@ current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 frame_evaluation = torch._C._dynamo.eval_frame
 record_op = torch._C._profiler._RecordFunctionFast
 without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+def _are_at(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
+    return all(tensors[position].data_ptr() == addresses[position] for position in positions)
+
+
+#: Whether the tensors at some positions of a list have these addresses. A CUDA build answers in one call.
+are_at = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _are_at)

@@ -4,17 +4,19 @@ A program is right only if they share it as they did when it was traced, and Dyn
 """
 
 import itertools
-import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from meshfuse.frontend.calling.addresses import Addresses
 from meshfuse.frontend.torch_internals import storage_id, view_base
 from meshfuse.frontend.tracing.convention import Convention
 
+_MANY_TENSORS = 32  # for which remembering their addresses is quicker than asking for their storages
 
-def check_of_overlap(convention: Convention, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+
+def check_of_overlap(convention: Convention, inputs: Sequence[Any]) -> Callable[[list[Any]], bool] | None:
     """Tells whether the program that was traced with `inputs` is right for a call's. None if it is right for any."""
     positions = [position for position, value in enumerate(inputs) if _has_storage(value)]
     if not convention.mutated_inputs or len(positions) < 2:
@@ -23,13 +25,38 @@ def check_of_overlap(convention: Convention, inputs: Sequence[Any]) -> Callable[
         # AOTAutograd has replaced some by their common base, and the program knows where each lies in that.
         traced = _places(inputs, positions)
         return lambda args: _places(args, positions) == traced
-    written, tensors_among = frozenset(convention.mutated_inputs), operator.itemgetter(*positions)
+    written = frozenset(convention.mutated_inputs)
+    has_fixed_sizes = not any(isinstance(value, int | torch.SymInt) for value in inputs)
+    if has_fixed_sizes and len(positions) >= _MANY_TENSORS:
+        return _RememberingCheck(positions, written)
+    return lambda args: _are_apart(args, positions, written)
 
-    def are_apart(args: Sequence[Any]) -> bool:
-        storages = set(map(storage_id, tensors_among(args)))
-        return len(storages) == len(positions) or not any_overlap({at: args[at] for at in positions}, written)
 
-    return are_apart
+def _are_apart(args: Sequence[Any], positions: Sequence[int], written: Collection[int]) -> bool:
+    storages = set(map(storage_id, map(args.__getitem__, positions)))
+    return len(storages) == len(positions) or not any_overlap({at: args[at] for at in positions}, written)
+
+
+class _RememberingCheck:
+    """Tensors of fixed sizes that were apart stay so while they keep their addresses. Only the others are looked at."""
+
+    def __init__(self, positions: Sequence[int], written: frozenset[int]) -> None:
+        self._positions, self._written = positions, written
+        self._latest: Addresses | None = None
+        self._known: tuple[Addresses, list[int]] | None = None  # with the positions that are then still to be checked
+
+    def __call__(self, args: list[Any]) -> bool:
+        known = self._known
+        if known and known[0].hold_for(args):
+            return _are_apart(args, known[1], self._written)
+        if not _are_apart(args, self._positions, self._written):
+            return False
+        latest = Addresses.of(args, self._positions)
+        fixed, self._latest = latest.shared_with(self._latest or latest), latest
+        if self._written.issubset(fixed.positions):
+            moving = sorted({*self._positions}.difference(fixed.positions))
+            self._known = fixed, moving and [*moving, *self._written]
+        return True
 
 
 def any_overlap(tensors: dict[int, torch.Tensor], written: Collection[int]) -> bool:

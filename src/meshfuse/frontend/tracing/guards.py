@@ -14,6 +14,7 @@ from torch._dynamo.source import AttrSource, GlobalStateSource, GradSource, Tens
 from torch._guards import Guard, TracingContext
 
 _DEPEND_ON_OFFSET = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
+_BACKWARD_HOOKS = ("._backward_hooks", "._backward_pre_hooks")
 # Until then, a parameter is not looked at again while its module's dictionary is unchanged.
 _TRUSTS_PARAMETERS = torch.__version__ < "2.13"
 
@@ -43,10 +44,14 @@ def _missing_guards(module: fx.GraphModule, guards: list[Guard]) -> Iterator[Gua
     tensors = [sources[name] for name in module.state_dict() if name in sources]  # held, and known by identity
     yield from (source.make_guard(GuardBuilder.TENSOR_MATCH) for source in tensors if _is_guardable(source))
     reads_offsets = any(map(_depends_on_offset, _all_nodes(module)))
+    # Without gradients a module ignores its backward hooks, and a model has hundreds of those dictionaries to check.
+    switches_mode = any(getattr(node.target, "__name__", "") == "_set_grad_enabled" for node in _all_nodes(module))
+    records_gradients = torch.is_grad_enabled() or switches_mode
     for guard in guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-            yield source.make_guard(GuardBuilder.SEQUENCE_LENGTH)
+            if records_gradients or not source.name.endswith(_BACKWARD_HOOKS):
+                yield source.make_guard(GuardBuilder.SEQUENCE_LENGTH)
         elif kind == "NOT_NONE_MATCH" and isinstance(source, GradSource):  # an optimizer's gradient
             yield source.make_guard(GuardBuilder.TENSOR_MATCH)
         elif kind == "TENSOR_MATCH":

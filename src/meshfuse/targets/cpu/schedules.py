@@ -63,16 +63,23 @@ class Columns:
 
 @dataclass(frozen=True)
 class Skinny:
-    """A thread owns some columns. It keeps the sums of a tile of rows and columns in registers."""
+    """A task is some rows and a stretch of columns. It goes over one slab of the depth after another, tile by tile.
 
-    rows: int  # of a tile
-    breadth: int  # of a tile: its columns, or its vectors of columns if the weights run along those
-    staged_rows: int  # that a thread computes once into its stack, or 0 if the activations are loaded as they lie
+    A *place* is one column, or one vector of columns if the weights run along those.
+    """
+
+    rows: int  # of a tile, whose sums are in registers
+    breadth: int  # places in a tile
+    task_rows: int
+    stretch: int  # places in a task
+    slab: int | None  # positions along the depth, or None for all
+    is_staged: bool  # a thread computes the activations once, into its stack
 
     def __str__(self) -> str:
-        return f"a skinny product, {self.rows} x {self.breadth} sums in registers" + (
-            ", activations on the stack" if self.staged_rows else ""
-        )
+        words = [f"a skinny product, {self.rows} x {self.breadth} sums in registers"]
+        words += [f"{self.slab} deep at a time"] if self.slab else []
+        words += ["activations on the stack"] if self.is_staged else []
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)

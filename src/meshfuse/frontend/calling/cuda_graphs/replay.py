@@ -1,13 +1,13 @@
 """Deciding, in each call, whether to replay a CUDA graph, record one, or run the program normally."""
 
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-import torch
-
 from meshfuse.errors import MeshfuseError
+from meshfuse.frontend.calling.addresses import Addresses
 from meshfuse.frontend.calling.cuda_graphs import device
 from meshfuse.frontend.calling.cuda_graphs.plan import ReplayPlan
 from meshfuse.frontend.calling.cuda_graphs.recording import ALIGNMENT, Recording, is_lent
@@ -36,6 +36,7 @@ class Replayer:
         self._movable = [position for position in plan.tensors if position not in in_place]
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._warmed_up: set[Hashable] = set()
+        self._static_addresses: tuple[Addresses, bytes] | None = None  # of the latest call, and as a key
         self._lends_results = True
         self._borrows_arguments = True
         self._can_record = True
@@ -60,10 +61,18 @@ class Replayer:
             threading.get_ident(),
             stream,
             *[args[position] for position in self._plan.scalars],
-            *map(torch.Tensor.data_ptr, map(args.__getitem__, self._static)),  # a model has hundreds
+            self._static_key(args),
             *[args[position].data_ptr() % ALIGNMENT for position in self._movable],
             *[(args[position].shape, args[position].stride()) for position in self._plan.resizable],
         )
+
+    def _static_key(self, args: list[Any]) -> bytes:
+        """Bytes remember their hash, which a tuple of hundreds of addresses would compute in every call."""
+        latest = self._static_addresses
+        if latest is None or not latest[0].hold_for(args):
+            addresses = Addresses.of(args, self._static)
+            latest = self._static_addresses = addresses, pickle.dumps(addresses.by_position)
+        return latest[1]
 
     def _free_recording(self, signature: Hashable, args: list[Any]) -> Recording | None:
         recordings = self._recordings.get(signature, [])

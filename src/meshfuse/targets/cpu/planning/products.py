@@ -6,39 +6,58 @@ from dataclasses import replace
 from meshfuse.graph.symbolic import ceil_div
 from meshfuse.kernel.ir import extent_of
 from meshfuse.kernel.products import Product, store_activations
-from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
+from meshfuse.targets.cpu.machine import Cpu
 from meshfuse.targets.cpu.planning.measures import KEPT_BYTES
 from meshfuse.targets.cpu.products import staged_pitch
 from meshfuse.targets.cpu.schedules import Skinny
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
 
-TALLEST_TILE = 4  # rows; with as many columns, each vector that is loaded is used four times
+TALLEST_TILE = 4  # rows; with as many places, each vector that is loaded is used four times
+TALLEST_TASK = 32  # rows
 MOST_STREAMS = 4  # rows of weights that are read at once; more would fall in the same sets of the first cache
-LONGEST_SUM = 1 << 16  # terms that a vector of float32 adds up without drifting
+SLAB_OF_COLUMNS = 8  # the same, where the weights run along the columns and each row of them is used only briefly
+LONGEST_STRETCH = 1024  # columns, which make a run that memory delivers at full speed
+LONGEST_SUM = 1 << 16  # terms that are added up in float32 without drifting
 
 
 def candidates(planner: Planner, cpu: Cpu, product: Product, plan: Plan) -> Iterator[Plan]:
-    if plan.extent(product.depth) > LONGEST_SUM and not product.runs_along_columns:
+    if plan.extent(product.depth) > LONGEST_SUM:
         return
-    all_rows, is_fixed = plan.extent(product.rows), isinstance(extent_of(product.rows), int)
-    rows = ceil_div(all_rows, ceil_div(all_rows, TALLEST_TILE)) if is_fixed else TALLEST_TILE
-    # Half of the registers hold sums.
-    breadth = max(cpu.processor.vector_registers // 2 // (rows * len(product.dots)), 1)
-    breadth = 1 << (breadth.bit_length() - 1)
-    if product.runs_along_columns:
-        vectors = plan.extent(product.batch) * plan.extent(product.columns) // cpu.processor.lanes
-        while breadth > 1 and vectors < breadth * cpu.threads:
-            breadth //= 2
-    else:
-        breadth = min(breadth, max(MOST_STREAMS // len(product.dots), 1))
-    schedule = Skinny(rows, breadth, staged_rows=0)
-
-    staged_rows = all_rows if is_fixed else max(1 << (all_rows - 1).bit_length(), WIDEST_VECTOR)
-    staged_bytes = 4 * staged_rows * staged_pitch(product) * len(product.activations)
+    schedule = _schedule(cpu, product, plan)
+    staged_bytes = 4 * schedule.task_rows * staged_pitch(product) * len(product.activations)
     if isinstance(extent_of(product.depth), int) and staged_bytes <= KEPT_BYTES:
-        yield plan.then(product.kernel, replace(schedule, staged_rows=staged_rows))
+        yield plan.then(product.kernel, replace(schedule, is_staged=True))
     if product.loads_activations:
         yield plan.then(product.kernel, schedule)
     else:
         yield planner.in_turn(*store_activations(product, plan.prefix), plan)
+
+
+def _schedule(cpu: Cpu, product: Product, plan: Plan) -> Skinny:
+    processor, dots = cpu.processor, len(product.dots)
+    task_rows = plan.extent(product.rows)
+    if not isinstance(extent_of(product.rows), int):  # so that few variants serve all counts
+        task_rows = TALLEST_TILE if task_rows <= TALLEST_TILE else TALLEST_TASK // 2
+    task_rows = ceil_div(task_rows, ceil_div(task_rows, TALLEST_TASK))
+    rows = ceil_div(task_rows, ceil_div(task_rows, TALLEST_TILE))
+    breadth = _power_of_two_within(processor.vector_registers // 2 // (rows * dots))  # half of them hold sums
+    if not product.runs_along_columns:
+        # A slab's activations stay in the first cache while every column of a stretch meets them.
+        row_bytes = 4 * task_rows * len(product.activations)
+        slab = max(_power_of_two_within(processor.first_cache_bytes // 2 // row_bytes), 4 * processor.lanes)
+        breadth = min(breadth, _power_of_two_within(MOST_STREAMS // dots))
+        return Skinny(rows, breadth, task_rows, processor.lanes, slab if task_rows > rows else None, False)
+    vectors = ceil_div(plan.extent(product.columns), processor.lanes)
+    sharers = ceil_div(cpu.threads, plan.extent(product.batch))
+    longest = min(LONGEST_STRETCH, processor.first_cache_bytes // (4 * task_rows * dots)) // processor.lanes
+    stretch = ceil_div(vectors, ceil_div(vectors, max(longest, 1) * sharers) * sharers)
+    if not isinstance(extent_of(product.columns), int):
+        stretch = _power_of_two_within(stretch)
+    breadth = min(breadth, MOST_STREAMS, stretch)
+    return Skinny(rows, breadth, task_rows, ceil_div(stretch, breadth) * breadth, SLAB_OF_COLUMNS, False)
+
+
+def _power_of_two_within(limit: int) -> int:
+    """At least 1."""
+    return 1 << (max(limit, 1).bit_length() - 1)
