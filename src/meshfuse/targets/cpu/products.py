@@ -15,7 +15,7 @@ from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position
 from meshfuse.kernel.products import Product, as_product, pairs_of
 from meshfuse.kernel.scalars import TRUE, Load, Part, Reduction, Scalar
 from meshfuse.loops.accumulate import Accumulator, merge_lanes, publish, state_of
-from meshfuse.loops.ir import Array, Value
+from meshfuse.loops.ir import Array, Value, index_add
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.positions import moved_to
 from meshfuse.targets.cpu.code import CpuCode
@@ -154,7 +154,7 @@ class _Thread:
         places_ahead = code.constant(schedule.breadth)
         if schedule.slab:
             is_last = (slab + 1) * schedule.slab >= code.size(extent_of(product.depth))
-            position = (position - slab * schedule.slab).where(is_last, position + schedule.slab)
+            position = position.map(index_add, (slab * -schedule.slab).where(is_last, schedule.slab))
             places_ahead = code.constant(schedule.stretch).where(is_last, 0)
         count = ceil_div(schedule.breadth, ceil_div(schedule.task_rows, schedule.rows))
         first = task.first_place + place + places_ahead + row / schedule.rows * count

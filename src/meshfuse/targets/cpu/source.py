@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from meshfuse.kernel.ir import Kernel
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
@@ -115,7 +117,9 @@ def emit_source(name: str, variant: Variant, processor: Processor) -> Source:
         unpacked.append(f"  %{field} = load {type}, ptr %{field}.at, align 1")
     printer, lines, names = Printer(), [], []
     for number, (kernel, schedule) in enumerate(variant.launches):
-        code = CpuCode(kernel, variant.index_dtype, variant.misaligned, processor)
+        # A product's loop has many addresses, and LLVM steps them cheaply only if none has to be widened.
+        index_dtype = torch.int64 if isinstance(schedule, Skinny | FewQueries) else variant.index_dtype
+        code = CpuCode(kernel, index_dtype, variant.misaligned, processor)
         _generate(code, kernel, schedule)
         verify(code)
         names.append(name + f"_step{number}" * (number > 0))
