@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 from harness import on_devices
 
-from meshfuse.bench import backends, kernels, steps
+from meshfuse.bench import backends, decode, floor, kernels, steps
 from meshfuse.bench.measure import relative_error
 from meshfuse.bench.workloads import WORKLOADS, Inputs
 from meshfuse.cli import main
@@ -23,7 +24,7 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Runs a benchmark, and returns its JSON and the words of its chart."""
-    monkeypatch.setattr(kernels, "_COPIED_BYTES", 1 << 22)
+    monkeypatch.setattr(floor, "_COPIED_BYTES", 1 << 22)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "src"), prepend=os.pathsep)
 
     def run(command, status=0):
@@ -71,6 +72,16 @@ def test_models(bench, target):
     ours = figures["rows"]["bert_inference"]["meshfuse"]
     assert ours["difference"] < (1e-2 if target == "cuda" else 1e-6)  # bfloat16 and float32
     assert ("used_bytes" in ours) == (target == "cuda")
+
+
+@on_devices
+def test_decode(bench, target, monkeypatch):
+    small = replace(decode.WORKLOADS["decode_int4"], width=256, context=32, vocabulary=100)
+    monkeypatch.setitem(decode.WORKLOADS, "decode_int4", small)
+    figures, words = bench(f"decode --device {target} --only *int4 --layers 1 --samples 1 --backends eager meshfuse")
+    ours = figures["rows"]["decode_int4"]["meshfuse"]
+    assert ours["difference"] < (2e-2 if target == "cuda" else 1e-5)  # bfloat16 and float32
+    assert f"{ours['share_of_floor']:.0%}" in words
 
 
 def test_compile(bench):

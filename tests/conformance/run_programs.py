@@ -19,6 +19,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from conformance.decoding_programs import check_decoding_program, draw_decoding_programs
 from conformance.differential import COMPILERS, check_gradients, check_program
 from conformance.programs import CALL_COUNTS, draw_programs
 from conformance.stateful_differential import check_stateful_program
@@ -49,6 +50,9 @@ def _batch(seed, count, options):
     compiler = options.compiler[seed % len(options.compiler)]
     if options.stateful:
         return draw_stateful_programs(seed, count), functools.partial(check_stateful_program, compiler=compiler)
+    if options.decoding:
+        check = functools.partial(check_decoding_program, target=options.target, compiler=compiler)
+        return draw_decoding_programs(seed, count), check
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     check = functools.partial(options.check, target=options.target, compiler=compiler)
     return draw_programs(seed, count, call_counts=options.calls), check
@@ -102,6 +106,7 @@ def main():
     parser.add_argument("--target", default="cpu", choices=("cpu", "non-temporal", "avx2", "portable", "shim", "cuda"))
     parser.add_argument("--compiler", nargs="+", default=["jit"], choices=COMPILERS)
     parser.add_argument("--stateful", action="store_true", help="programs that read and write Python state, on the CPU")
+    parser.add_argument("--decoding", action="store_true", help="programs of products and attention, with few rows")
     parser.add_argument("--workers", type=int, default=1, help="processes at a time")
     parser.add_argument("--gradients", dest="check", action="store_const", const=check_gradients, default=check_program)
     parser.add_argument("--seed", type=int, default=0, help="of the first batch")

@@ -15,6 +15,7 @@ from meshfuse.frontend.calling import warm_start
 
 pytest.importorskip("hypothesis")
 
+from conformance.decoding_programs import check_decoding_program, draw_decoding_programs
 from conformance.differential import check_gradients, check_program, check_program_on_mesh
 from conformance.guarded import GuardedMemory, Placement
 from conformance.programs import draw_programs
@@ -40,6 +41,12 @@ def _check_each(programs, check):
 def test_random_programs_match_eager(target):
     count = {"cpu": 30, "cuda": 40}.get(target, 8)
     _check_each(draw_programs(target, count), lambda _, program: check_program(program, target))
+
+
+@pytest.mark.parametrize("target", ["cpu", "shim", GPU])
+def test_random_decoding_programs_are_as_accurate_as_eager(target):
+    count = {"cpu": 8, "shim": 3, "cuda": 20}[target]
+    _check_each(draw_decoding_programs(target, count), lambda _, program: check_decoding_program(program, target))
 
 
 @pytest.mark.parametrize("check, compiler", [(check_program, "torch.compile"), (check_gradients, "jit")])

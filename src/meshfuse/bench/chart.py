@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ _SHARE = _Metric("share_of_floor", "Kernel speed, as a share of a copy's (longer
 _METRICS = {
     "kernels": _SHARE,
     "sweep": _SHARE,
+    "decode": replace(_SHARE, title="Decoding speed, as a share of a copy's (longer is better)"),
     "compile": _Metric("cold_seconds", "First step with empty caches (shorter is better)", "{:.1f} s".format),
     "overhead": _Metric("seconds", "Host time of a call (shorter is better)", lambda time: f"{time * 1e6:.1f} µs"),
     "models": _Metric("seconds", "Time of a step (shorter is better)", lambda time: f"{time * 1e3:.2f} ms", True),
@@ -46,7 +47,7 @@ _METRICS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("json", type=Path, help="written by the --json of kernels, sweep, compile, overhead or models")
+    parser.add_argument("json", type=Path, help="what a benchmark on one device wrote with --json")
     parser.add_argument("svg", type=Path, help="the file to write")
 
 

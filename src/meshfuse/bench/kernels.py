@@ -12,13 +12,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuse.bench import backends
+from meshfuse.bench.floor import Floor
 from meshfuse.bench.measure import Call, device_seconds, empty_caches, median_seconds, relative_error
 from meshfuse.bench.options import add_common_arguments, chosen_device, chosen_names, positive_integer
 from meshfuse.bench.results import Column, Results, Row
@@ -33,7 +33,6 @@ _COLUMNS = (
     Column("first_call_seconds", "first s", "{:.2f}".format),
 )
 _SAMPLES = 7
-_COPIED_BYTES = 1 << 30
 _LOWEST_LISTED = 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -50,27 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser, peers: Sequence[str] = ("eage
         action="store_true",
         help="on a CPU, let malloc return freed memory to the system as it usually does, and so time page faults too",
     )
-
-
-@dataclass(frozen=True)
-class _Floor:
-    bytes_per_second: float
-    least_seconds: float
-
-    @staticmethod
-    def measure(make: Inputs) -> "_Floor":
-        # Beyond a shrink of 4, the copy would fit in a CPU's cache.
-        source = torch.ones(_COPIED_BYTES // min(make.shrink, 4), dtype=torch.uint8, device=make.device)
-        target = torch.zeros_like(source)
-
-        def fastest_copy(length: int) -> float:
-            copy = functools.partial(target[:length].copy_, source[:length])
-            return min(device_seconds(copy, make.device) for _ in range(_SAMPLES))
-
-        return _Floor(2 * source.nbytes / fastest_copy(len(source)), fastest_copy(1))
-
-    def seconds(self, traffic: int) -> float:
-        return max(traffic / self.bytes_per_second, self.least_seconds)
 
 
 class _Trial:
@@ -120,7 +98,7 @@ def _keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _measure(name: str, workload: Workload, make: Inputs, floor: _Floor, results: Results) -> Row:
+def _measure(name: str, workload: Workload, make: Inputs, floor: Floor, results: Results) -> Row:
     torch.compiler.reset()
     trial = _Trial(workload, make)
     row: Row = {}
@@ -167,7 +145,7 @@ def run(options: argparse.Namespace, benchmark: str = "kernels", workloads: Mapp
         make = Inputs(device, _DTYPES[dtype], options.shrink or (1 if is_gpu else 16))
         results = Results(benchmark, device, options.backends, options.json)
         backends.warm_up(options.backends, device)
-        floor = _Floor.measure(make)
+        floor = Floor.of(make.device, make.shrink)
         results.details = {"dtype": dtype, "shrink": make.shrink, "copy_bytes_per_second": floor.bytes_per_second}
         print(f"{dtype}; a copy moves {floor.bytes_per_second / 1e9:.0f} GB/s")
         results.print_heading(_COLUMNS)

@@ -19,6 +19,7 @@ COMMANDS = {
     "bench compile": ("bench.compile_time", "time cold and warm starts, and our passes"),
     "bench overhead": ("bench.overhead", "time the host's part in a small call"),
     "bench models": ("bench.models", "time whole steps of models, and measure their memory"),
+    "bench decode": ("bench.decode", "time one decoding step of a Llama, with plain, int8 and int4 weights"),
     "bench chart": ("bench.chart", "draw a benchmark's JSON as an SVG"),
     "bench collectives": ("bench.collectives", "time and check collectives"),
     "bench parallel": ("bench.parallel", "time tensor-parallel steps against DTensor, and what `stream` gains"),
