@@ -84,6 +84,14 @@ def report_and_result(run, *arguments):
     return graphs.report_of(compilation), result
 
 
+def report_and_shared_result(run, function, args, device):
+    """`run` calls the jitted function once, on arguments like `args`. Its trace is shared among targets."""
+    with trace_of(function, args, device) as trace, compilations() as made:
+        result = run(trace.jitted)
+        (trace.compilation,) = made or [trace.compilation]
+        return graphs.report_of(trace.compilation), result
+
+
 def _run(function, args, device):
     args = tree_map_only(torch.Tensor, lambda tensor: copy_to(device, tensor), args)
     results = tree_leaves(function(*args))
@@ -109,10 +117,8 @@ def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, 
     With `in_float64`, eager computes in float64 and rounds its results to the first argument's dtype.
     """
     device = device_of(target)
-    with generating_for(target), trace_of(function, args, device) as trace, compilations() as made:
-        actual = _run(trace.jitted, args, device)
-        (trace.compilation,) = made or [trace.compilation]
-        report = graphs.report_of(trace.compilation)
+    with generating_for(target):
+        report, actual = report_and_shared_result(lambda jitted: _run(jitted, args, device), function, args, device)
     expected = _run(_widened(function) if in_float64 else function, args, device)
     torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
     for ours, eagers in zip(actual[0], expected[0]):

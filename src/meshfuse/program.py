@@ -84,4 +84,4 @@ class Program:
 
     def kernel_source(self) -> str:
         """Every kernel, for the sizes that it was traced with."""
-        return "\n".join(each.target.emit(each.name, each.typical).text for each in self.launchers)
+        return "\n".join(each.source.text for each in self.launchers)

@@ -41,4 +41,4 @@ def test_the_gradients_of_a_padded_linear_come_in_the_order_that_needs_least_mem
 
 @pytest.mark.parametrize("target", ["cpu", "shim"])
 def test_a_small_matmul_is_left_alone(target):
-    assert check(target, torch.mm, signs(30, 41), signs(41, 17), exact=True).kernels == []
+    assert check(target, torch.mm, signs(70, 41), signs(41, 67), exact=True).kernels == []

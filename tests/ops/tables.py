@@ -6,9 +6,7 @@ import warnings
 import pytest
 import torch
 from conformance.compare import in_float64, is_as_accurate, is_close, significant_strides
-from harness import copy_to, device_of, generating_for, report_and_result
-
-import meshfuse
+from harness import copy_to, device_of, generating_for, report_and_shared_result
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -102,7 +100,8 @@ def check_table(target, expressions, agree=same_bits, on_host=(), **operands):
         accepted = [expression for expression in expressions if _is_accepted(expression, operands)]
         assert accepted
         table = _function(f"[{', '.join(f'({expression})' for expression in accepted)}]", operands)
-        report, results = report_and_result(meshfuse.jit(table), *operands.values())
+        args = list(operands.values())
+        report, results = report_and_shared_result(lambda run: run(*args), table, args, device_of(target))
         differences = [_difference(each, ours, operands, agree) for each, ours in zip(accepted, results, strict=True)]
     assert not any(differences), "\n".join(filter(None, differences))
     assert report.fallbacks + report.library_calls == [], report.fallbacks
@@ -119,7 +118,9 @@ def check_gradients(target, function, *args):
     """The result and every gradient are generated, and are as near to those in float64 as eager's are."""
     args = [x.to(device_of(target)).requires_grad_() for x in args]
     with generating_for(target):
-        report, actual = report_and_result(_with_gradients, meshfuse.jit(function), *args)
+        report, actual = report_and_shared_result(
+            lambda run: _with_gradients(run, *args), function, args, device_of(target)
+        )
     expected, precise = _with_gradients(function, *args), _with_gradients(function, *in_float64(args))
     verdicts = list(map(is_as_accurate, actual, expected, precise))
     assert all(verdicts), verdicts

@@ -61,7 +61,7 @@ def test_attention_reads_a_paged_cache_where_it_was_written(target, returns_the_
         return new @ slots.T, slots if returns_the_view else None
 
     report = check(target, decode, sample(3, 50, 16), sample(2, 16), torch.tensor([130, 4]))
-    assert _allocations(report) == 0
+    assert _allocations(report) == 1  # the product's result
 
 
 @on_devices

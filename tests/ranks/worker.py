@@ -17,7 +17,7 @@ from ranks.world import SEAT, Seat, isolated
 
 # Ranks are forked from a process that has done the slow imports, so replacing one takes a fraction of a second.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor.debug"])
+_processes.set_forkserver_preload(["pytest", "meshfuse.frontend.jit", "torch.distributed.tensor.debug"])
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import math
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from sharding.one_process import perform, piece_of, sharding_for
 
@@ -70,6 +71,12 @@ def assert_holds(x, pieces, side):
 
 
 SQUARE = sides(((2, 2), (0, 1, 2, 3)))
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("shape", [(12, 24), (5, 7), (1, 2)], ids=["even", "uneven", "empty"])
+def test_values_on_one_axis(ranks, shape):
+    check_pairs(ranks, shape, itertools.product(sides(line(*range(ranks))), repeat=2))
 
 
 def test_values_when_two_axes_change():

@@ -51,7 +51,7 @@ def reshard_all(cases):
         assert_placed(result, tensor, *consumer)
 
 
-@on_ranks(backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
+@on_ranks(most=2, backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
 def test_values_on_one_axis(world):
     mesh = world.mesh()
     tensors = [numbers(world, 12, 24), numbers(world, 5, 7), numbers(world, 1, 2)]  # even, uneven, and empty pieces

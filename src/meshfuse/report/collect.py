@@ -32,7 +32,7 @@ class _Collector:
         self.launchers = launchers
         # An op that several kernels take part in runs once in eager, so it is credited to the first of them.
         self.uncredited_bytes = dict(eager_bytes)
-        self.sources = [each.target.emit(each.name, each.typical) for each in launchers]
+        self.sources = [each.source for each in launchers]
         self.steps: list[Step] = []
         self.launch_steps: list[int] = []  # the number of each launch's step
         self.writers: dict[str, set[int]] = defaultdict(set)  # by the name of a tensor; its views share the set

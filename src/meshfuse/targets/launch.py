@@ -88,6 +88,12 @@ class Launchers(dict[tuple[int, ...], Launcher]):
         joint = ", beside " if self.typical.is_side_by_side else ", then "
         return joint.join(str(schedule) for _, schedule in self.typical.launches)
 
+    @property
+    def source(self) -> Source:
+        """Of the typical variant."""
+        job = self.variants.get(self.typical)
+        return job.result()[0] if job else self.target.emit(self.name, self.typical)
+
     def build(self, variant: Variant) -> Job[tuple[Source, Any]]:
         job = Job(functools.partial(self._build, variant))
         if self.variants.setdefault(variant, job) is job:
