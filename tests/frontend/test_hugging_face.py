@@ -68,3 +68,15 @@ def test_the_trainer_takes_a_jitted_model(model, programs, tmp_path):
     assert sum(program.runs for program in programs) == 4
     trainers[1].save_model(str(tmp_path / "saved"))
     assert_close(type(model).from_pretrained(tmp_path / "saved").state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_makes_no_library_call_after_the_prompt(cache):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=50)).eval()
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
+    want, jitted = model.generate(IDS, **options), jit(model)
+    jitted.generate(IDS, **options)
+    with torch.profiler.profile() as profile:
+        assert torch.equal(jitted.generate(IDS, **options), want)
+    assert not {"aten::mm", "aten::addmm", "aten::bmm"} & {event.name for event in profile.events()}

@@ -7,6 +7,8 @@ import torch
 from harness import on_devices
 from through_dynamo import check_calls, compiled, reports
 
+import meshfuse
+
 THROUGH_WINDOWS = {
     "windows with gaps": lambda x: x.unfold(1, 2, 4).mul_(3),
     "windows that leave a tail": lambda x: x.unfold(1, 3, 3).add_(1),
@@ -196,3 +198,15 @@ def test_an_optimizer_has_no_fallback(target, name, foreach):
     torch.testing.assert_close(ours, train(lambda step: step))
     assert any(report.kernels for report in found)
     assert [op for report in found for op in report.fallbacks] == []
+
+
+def test_many_arguments_are_still_checked_for_overlap_after_their_addresses_settle():
+    def bump_then_sum(target, others):
+        target.add_(1)
+        return sum(others)
+
+    jitted, target, others = meshfuse.jit(bump_then_sum), torch.zeros(4), [torch.ones(4) for _ in range(40)]
+    for _ in range(3):
+        assert jitted(target, others).tolist() == [40] * 4
+    others[7] = target[:]
+    assert jitted(target, others).tolist() == [39 + 4] * 4
