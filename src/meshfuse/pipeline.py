@@ -29,6 +29,7 @@ from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
 from meshfuse.passes.nesting import reduce_rows_first
 from meshfuse.passes.padding import pad_matmuls
+from meshfuse.passes.scatters import sort_scatters
 from meshfuse.passes.simplify import simplify
 from meshfuse.passes.write_back import scatter_into_bases
 from meshfuse.program import PlannedKernels, Program, plan_kernels
@@ -142,6 +143,7 @@ def compile_graph(
 def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fusion:
     """The passes that the graph and the body of each loop go through on their own."""
     graph = passes.run(choose_implementations, graph, targets, limits)
+    graph = passes.run(sort_scatters, graph, targets)
     graph = passes.run(pad_matmuls, graph, targets)
     graph = passes.run(reduce_rows_first, graph)
     graph = passes.run(scatter_into_bases, graph)

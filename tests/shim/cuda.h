@@ -68,6 +68,12 @@ void read_words_once(unsigned* words, const void* address) {
   if ((unsigned long long)address % (4 * N)) shim_fail("misaligned address");
   __builtin_memcpy(words, address, 4 * N);
 }
+template <class T>
+void atomic_add(T* place, T value) { *place += value; }
+template <class T>
+void atomic_maximum(T* place, T value) { *place = value > *place ? value : *place; }
+template <class T>
+void atomic_minimum(T* place, T value) { *place = value < *place ? value : *place; }
 inline void release_next_kernel() {}
 inline void cluster_arrive() {}
 inline void cluster_wait() { shim_cluster_barrier(); }

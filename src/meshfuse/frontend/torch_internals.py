@@ -311,3 +311,10 @@ def tracing_state() -> tuple[Any, ...] | None:
 
 def _is_literal(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | None)
+
+
+def is_cast_by_autocast(aten_name: str, device: torch.device) -> bool:
+    """Whether autocast is on for the device, and has a rule for the op."""
+    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_name}", f"Autocast{device.type.upper()}")

@@ -1,10 +1,11 @@
-"""Fuses around products where merging cannot, by computing a kernel's values again at the loads that read them.
+"""Fuses around products and selections, by computing a kernel's values again at the loads that read them.
 
-Merging needs each value to be read at the position that made it. These three do not have that:
+Merging needs each value to be read at the position that made it. These four do not have that:
 
 - An epilogue that reads several results of a product, as RoPE does, or a slice of them. It gets one dot for each.
 - A prologue, such as a norm, that is small enough for every block of a product to repeat.
 - The scores of attention, each of which is read for every feature of a value.
+- The statistics of a row, such as a softmax's, that its keys are made from before a selection.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -21,7 +22,8 @@ from meshfuse.kernel.attention import as_attention
 from meshfuse.kernel.axes import coalesce, fold_at_seams, split_at_reshapes
 from meshfuse.kernel.ir import Kernel, Store, digits_of, extent_of, flat_position, scalars_of
 from meshfuse.kernel.products import Product, as_product, has_products
-from meshfuse.kernel.scalars import TRUE, Apply, Buffer, Load, Reduction, Rewriter, Scalar, walk
+from meshfuse.kernel.scalars import TRUE, Apply, Buffer, Load, Ranked, Reduction, Rewriter, Scalar, walk
+from meshfuse.kernel.scopes import Kind
 
 _MOST_DOTS = 8  # in one kernel, each of which needs its own accumulators
 _MOST_REPEATED_WORK = 1 << 18  # instructions of a prologue; a block takes about as long over them as a launch takes
@@ -33,9 +35,18 @@ Absorb = Callable[[Kernel, Sequence[Kernel]], Sequence[Kernel | None]]
 def absorb_around_products(steps: Sequence[Draft], memory: Memory, held: Collection[Buffer]) -> None:
     """A step that is absorbed by all its readers is left with no nodes. `held` buffers must be stored."""
     for absorb in (_as_scores, _as_dots_of_epilogues, _as_prologues):
-        for producer in steps:
-            if producer.nodes and producer.kernel and all(_can_be_redone(x, held) for x in producer.kernel.stores):
-                _try_absorbing(producer, absorb, steps, memory)
+        _absorb_all(absorb, steps, memory, held)
+
+
+def absorb_into_selections(steps: Sequence[Draft], memory: Memory, held: Collection[Buffer]) -> None:
+    _absorb_all(_as_statistics_of_keys, steps, memory, held)
+
+
+def _absorb_all(absorb: Absorb, steps: Sequence[Draft], memory: Memory, held: Collection[Buffer]) -> None:
+    for producer in steps:
+        kernel = producer.kernel if producer.nodes else None
+        if kernel and not kernel.kind.is_ordered and all(_can_be_redone(store, held) for store in kernel.stores):
+            _try_absorbing(producer, absorb, steps, memory)
 
 
 def _try_absorbing(producer: Draft, absorb: Absorb, steps: Sequence[Draft], memory: Memory) -> None:
@@ -115,7 +126,11 @@ def _with_inner_scope(producer: Kernel, reader: Kernel) -> Kernel | None:
 
 
 def _as_scores(producer: Kernel, readers: Sequence[Kernel]) -> Sequence[Kernel | None]:
-    if len(readers) > 1 or [reduction.combiner for reduction in producer.reductions] != [DOT]:
+    if (
+        len(readers) > 1
+        or readers[0].kind.is_ordered
+        or [reduction.combiner for reduction in producer.reductions] != [DOT]
+    ):
         return ()
     if not any(isinstance(reduction.combiner, SoftAverage) for reduction in readers[0].reductions):
         return ()
@@ -125,7 +140,7 @@ def _as_scores(producer: Kernel, readers: Sequence[Kernel]) -> Sequence[Kernel |
 
 def _as_dots_of_epilogues(producer: Kernel, readers: Sequence[Kernel]) -> Sequence[Kernel | None]:
     product = as_product(producer)
-    if product is None or any(reader.reduced and not as_product(reader) for reader in readers):
+    if product is None or any(reader.kind is not Kind.MAP and not as_product(reader) for reader in readers):
         return ()
     # Folding a cat away leaves each of its pieces a load without a mask.
     readers = [
@@ -166,6 +181,21 @@ def _with_prologue(producer: Kernel, product: Product) -> Kernel | None:
     kernel = _with_inner_scope(producer, product.kernel)
     result = as_product(kernel) if kernel else None
     return kernel if result and _repeated_work(result) <= _MOST_REPEATED_WORK else None
+
+
+def _as_statistics_of_keys(producer: Kernel, readers: Sequence[Kernel]) -> Sequence[Kernel | None]:
+    reader, *others = readers
+    if others or reader.kind is not Kind.SELECTION or producer.kind is not Kind.ROWS or has_products(producer):
+        return ()
+    among, stored = list(reader.rankings[0].over), {store.buffer for store in producer.stores}
+    if producer.element_stores or [axis.extent for axis in producer.reduced] != [axis.extent for axis in among]:
+        return ()
+    after = walk(scalars_of(reader.stores), lambda scalar: isinstance(scalar, Ranked))
+    loads = [load for load in reader.loads if load.buffer in stored]
+    if any(load in after or not load.axes <= frozenset(reader.parallel) for load in loads):
+        return ()
+    stores = _redone(producer, reader, among)
+    return [replace(reader, stores=stores) if stores else None]
 
 
 def _repeated_work(product: Product) -> int:

@@ -8,11 +8,34 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from meshfuse.graph.combiners import SoftAverage
-from meshfuse.graph.symbolic import Axis, Size, bounds, is_fixed_below, is_nonnegative, linear_parts
+from meshfuse.graph.symbolic import Axis, Size, bounds, hint, is_fixed_below, is_nonnegative, linear_parts, substitute
 from meshfuse.kernel.axes import align
-from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, scalars_of
-from meshfuse.kernel.products import as_product
-from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, looked_up_in, walk
+from meshfuse.kernel.ir import (
+    Access,
+    Kernel,
+    Store,
+    digits_of,
+    extent_of,
+    flat_position,
+    footprint,
+    scalars_of,
+    stride_along,
+)
+from meshfuse.kernel.products import as_product, has_products
+from meshfuse.kernel.scalars import (
+    TRUE,
+    Buffer,
+    Load,
+    Part,
+    Prefix,
+    Ranked,
+    Reduction,
+    Rewriter,
+    Scalar,
+    looked_up_in,
+    walk,
+)
+from meshfuse.kernel.scopes import Kind
 
 MAX_SCALARS = 400
 MAX_DEPTH = 120
@@ -45,6 +68,11 @@ def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
         or len(earlier.buffers) + len(later.buffers) > MAX_BUFFERS
     ):
         return Refusal("the kernel would be too large")
+    if {earlier.kind, later.kind} & {Kind.ACCUMULATION, Kind.SEGMENTS} and (earlier.kind, later.kind) != (
+        Kind.SEGMENTS,
+        Kind.MAP,
+    ):
+        return Refusal("only maps fuse with an accumulating scatter")
     refusal = Refusal("they walk over different shapes")
     for indices in _correspondences(earlier, later):
         merged = _merge_along(earlier, later, indices, memory)
@@ -54,8 +82,12 @@ def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
     return refusal
 
 
-def _is_plain(access: Access) -> bool:
-    return all(isinstance(atom, Axis) for monomial in linear_parts(access.offset) for atom in monomial)
+def _is_plain(access: Access, kernel: Kernel) -> bool:
+    return all(atom in kernel.axes for monomial in linear_parts(access.offset) for atom in monomial)
+
+
+def _runs_backwards(access: Access, axis: Axis) -> bool:
+    return hint(stride_along(access, axis) or 0) < 0
 
 
 def _correspondences(earlier: Kernel, later: Kernel) -> Iterator[dict[Axis, Size]]:
@@ -64,11 +96,17 @@ def _correspondences(earlier: Kernel, later: Kernel) -> Iterator[dict[Axis, Size
     pairs.sort(key=lambda pair: (-min(map(footprint, pair)), not isinstance(pair[0], Store)))
     tried = []
     for ours, theirs in pairs[:4]:
-        if not _is_plain(ours) or not _is_plain(theirs):
+        if not _is_plain(ours, earlier) or not _is_plain(theirs, later):
             continue
         left, right = digits_of(ours.offset), digits_of(theirs.offset)
         left_over, right_over = [a for a in earlier.axes if a not in left], [a for a in later.axes if a not in right]
         shared, others = align(left, right), align(left_over, right_over) if left_over and right_over else {}
+        if shared and earlier.prefixes:  # a scan from the end is written as a scan between two flips
+            shared |= {
+                axis: axis.extent - 1 - shared[axis]
+                for axis in right
+                if _runs_backwards(theirs, axis) and axis in shared
+            }
         if shared is not None and others is not None and shared | others not in tried:
             tried.append(shared | others)
             yield shared | others
@@ -89,14 +127,20 @@ def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memo
         return Refusal("an element needs others than its own from the kernel before")
     axes = max(earlier.axes, later.axes, key=len)
     kernel = Kernel(axes, (), earlier.stores + later.stores)
-    overs = list(dict.fromkeys(reduction.over for reduction in kernel.reductions))
-    along_rows = next((over for over in overs if axes[-1] in over), overs[0] if overs else frozenset())
+    overs = kernel.spans
+    along_rows = next((over for over in overs if over and axes[-1] in over), overs[0] if overs else frozenset())
     merged = Kernel(axes, tuple(axis for axis in axes if axis in along_rows), kernel.stores)
     is_full_size = len(earlier.axes) == len(later.axes)
     is_small = is_fixed_below(extent_of(axes), _SMALL_KERNEL + 1)
-    if overs and is_full_size and earlier.axes[-1] != later.axes[-1] and not is_small:
+    if any(overs) and is_full_size and earlier.axes[-1] != later.axes[-1] and not is_small:
         return Refusal("their layouts disagree")
-    return _misfit(merged) or _spoilt_product(earlier, later, merged) or _hazard(merged, memory) or merged
+    return (
+        _out_of_order(merged)
+        or _misfit(merged)
+        or _spoilt_product(earlier, later, merged)
+        or _hazard(merged, memory)
+        or merged
+    )
 
 
 def _spoilt_product(earlier: Kernel, later: Kernel, merged: Kernel) -> Refusal | None:
@@ -108,6 +152,27 @@ def _spoilt_product(earlier: Kernel, later: Kernel, merged: Kernel) -> Refusal |
     both = as_product(merged) if products else None
     if products and (both is None or any(extent_of(each.rows) != extent_of(both.rows) for each in products)):
         return Refusal("only a map of its results fuses with a product")
+    return None
+
+
+def _out_of_order(kernel: Kernel) -> Refusal | None:
+    """Why no schedule could keep the order that the kernel's scans or its selection need."""
+    if not kernel.kind.is_ordered:
+        return None
+    if len(kernel.spans) > 1 or (kernel.column_stores and kernel.reduced) or has_products(kernel):
+        return Refusal("they reduce different axes")
+    alongs = {prefix.along for prefix in kernel.prefixes}
+    if len(alongs) > 1 or any(along != flat_position(digits_of(along)) for along in alongs):
+        return Refusal("they scan in different orders")
+    keys = walk(part for ranked in kernel.rankings for part in ranked.key)
+    selections = {(ranked.key, ranked.over, ranked.rank) for ranked in kernel.rankings}
+    if len(selections) > 1 or any(isinstance(scalar, Part | Prefix | Ranked) for scalar in keys):
+        return Refusal("a selection needs all of its keys first")
+    if any(
+        ranked.rank - flat_position(kernel.reduced) != substitute(ranked.rank, dict.fromkeys(kernel.reduced, 0))
+        for ranked in kernel.rankings
+    ):
+        return Refusal("they scan in different orders")
     return None
 
 

@@ -7,7 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshfuse.graph.combiners import Dot, SoftAverage
-from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, View
+from meshfuse.graph.ir import (
+    ALONG_A_DIM,
+    Cat,
+    Full,
+    Gather,
+    Graph,
+    InMemory,
+    Node,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    View,
+)
 from meshfuse.graph.layout import MAX_INDEX_GROWTH, index_growth
 from meshfuse.graph.symbolic import Axis, hint, leaves_of, product
 
@@ -51,6 +65,11 @@ def _spread(node: Node, operand: Node) -> float:
     return hint(node.numel) / max(hint(operand.numel), 1) if isinstance(node.op, Gather) else 1
 
 
+def _is_overlapping(view: Node) -> bool:
+    (source,) = view.inputs
+    return hint(view.numel) >= 2 * _spread(view, source) * hint(source.numel) > 0
+
+
 def _is_read_once(view: Node, users: Sequence[Node]) -> bool:
     """Whether it spreads weights or values over the rows of a product, whose schedule computes each just once."""
     return view.is_view and all(
@@ -65,6 +84,18 @@ def _before_widening(node: Node) -> Node:
     return source if source.inputs and source.numel == node.numel else node
 
 
+def _before_padding(node: Node) -> Node:
+    """What a constant border was put around, if that is computed too. Its rows are the ones likely to be aligned."""
+    pieces = [piece for piece in node.inputs if not isinstance(piece.op, Full)]
+    if not isinstance(node.op, Cat | Scatter) or len(pieces) != 1 or pieces[0].is_view:
+        return node
+    return (
+        _before_padding(pieces[0])
+        if pieces[0].inputs and not isinstance(pieces[0].op, InMemory | ALONG_A_DIM)
+        else node
+    )
+
+
 def choose_roots(graph: Graph) -> set[Node]:
     uses = _Uses(graph)
     roots: set[Node] = set()
@@ -72,11 +103,11 @@ def choose_roots(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if node.type is None:
             continue
-        if not isinstance(node.op, InMemory | Reduce):
+        if not isinstance(node.op, InMemory | ALONG_A_DIM):
             inlined[node] = _combine(node, [inlined[operand] for operand in node.inputs], uses.time[node])
             if node.is_view or not node.inputs or not _is_worth_a_root(node, inlined[node], uses):
                 continue
-        root = node if node in uses.leaves_device else _before_widening(node)
+        root = node if node in uses.leaves_device else _before_widening(_before_padding(node))
         roots.add(root)
         inlined[root] = inlined[node] = _Inlined({root: _bytes(root)})
     return roots
@@ -90,7 +121,9 @@ class _Uses:
         self.last: dict[Node, int] = dict(self.time)
         self.count: dict[Node, int] = dict.fromkeys(graph.nodes, 0)
         self.spread: dict[Node, float] = dict.fromkeys(graph.nodes, 1)
+        self.overlapped: set[Node] = set()  # by windows, which take each element several times
         self.leaves_device: set[Node] = set()
+        self.only_in: dict[Node, tuple[Node, ...]] = {}  # the one key or scanned state that it is computed for
         users = graph.users()
         for node in reversed(graph.nodes):
             for user in users[node] if node.type else ():
@@ -100,8 +133,21 @@ class _Uses:
                 is_spread = user.type and node is user.inputs[0] and not _is_read_once(user, users[user])
                 spread = _spread(user, node) if is_spread else 1
                 self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))
+                if user.is_view and (user in self.overlapped or _is_overlapping(user)):
+                    self.overlapped.add(node)
                 if user.type and (user.device != node.device or user in self.leaves_device):
                     self.leaves_device.add(node)
+            self._note_only_use(node, users[node])
+
+    def _note_only_use(self, node: Node, users: Sequence[Node]) -> None:
+        def goal(user: Node) -> tuple[Node, ...] | None:
+            if isinstance(user.op, Scan | Sort):
+                return user.inputs
+            return self.only_in.get(user) if isinstance(user.op, Pointwise) else None
+
+        goals = {goal(user) for user in users}
+        if len(goals) == 1 and (only := goals.pop()):
+            self.only_in[node] = only
 
 
 def _combine(node: Node, operands: list[_Inlined], number: int) -> _Inlined:
@@ -134,14 +180,14 @@ def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
         return True
     if summary.has_gather and node in uses.leaves_device:
         return True
-    is_shared, is_broadcast = uses.count[node] > 1, uses.spread[node] >= 2
+    is_shared, is_broadcast = uses.count[node] > 1 and node not in uses.only_in, uses.spread[node] >= 2
     if is_shared and summary.size > MAX_SHARED_SIZE:
         return True
     if is_broadcast and any(isinstance(root.op, Reduce) for root in summary.reads):
         return True  # the kernel of the reduction can finish it
     if node.numel == 1:
         return False
-    if is_broadcast and summary.cost > MAX_BROADCAST_COST:
+    if (is_broadcast or node in uses.overlapped) and summary.cost > MAX_BROADCAST_COST:
         return True
     # What is used again afterwards is likely to be read anyway, by the kernels that would compute this node again.
     extra_bytes = sum(size for root, size in summary.reads.items() if uses.last[root] <= uses.time[node])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from meshfuse.fusion.absorb import absorb_around_products
+from meshfuse.fusion.absorb import absorb_around_products, absorb_into_selections
 from meshfuse.fusion.drafts import Draft, can_hoist, can_sink, finished, join
 from meshfuse.fusion.groups import group_products
 from meshfuse.fusion.merge import Memory, Refusal, merge, overwrites_safely
@@ -54,6 +54,8 @@ class _Sweep:
                 self._add_root(node)
         steps = self._live_steps()
         self._drop_unread_stores(steps)
+        if any(isinstance(node.op, ir.Sort) for node in roots):
+            absorb_into_selections(self._live_steps(), self.memory, self._held_in_memory(steps))
         if any(isinstance(node.op, ir.Reduce) and node.op.combiner is DOT for node in roots):
             absorb_around_products(self._live_steps(), self.memory, self._held_in_memory(steps))
             group_products(self._live_steps(), self.memory)

@@ -10,11 +10,12 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, compute_dtype, representable, result_dtype
-from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.combiners import Combiner, Simple
 from meshfuse.graph.ir import (
     Cat,
     Compound,
     Full,
+    Gather,
     Graph,
     Input,
     Iota,
@@ -26,12 +27,16 @@ from meshfuse.graph.ir import (
     Reduce,
     Reshape,
     Result,
+    Scan,
+    Segments,
     Shape,
+    Sort,
     Store,
     TensorType,
     Update,
     View,
     Write,
+    looked_up,
     position,
     positions,
 )
@@ -68,8 +73,14 @@ class Builder:
         pieces = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
         if len(pieces) == 1:
             return pieces[0]
-        shape = _with_extent(pieces[0].shape, dim, total(piece.shape[dim] for piece in pieces))
+        shape = with_extent(pieces[0].shape, dim, total(piece.shape[dim] for piece in pieces))
         return self.tensor(Cat(dim), pieces, replace(pieces[0].type, shape=shape))
+
+    def segments(self, combiner: Simple, ranges: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+        """Each range is (values, starts, stops)."""
+        values, starts, _ = ranges[0]
+        type = replace(values.type, shape=(*starts.shape, *values.shape[1:]))
+        return self.tensor(Segments(combiner), [operand for triple in ranges for operand in triple], type)
 
     def finish(self, outputs: Sequence[Output], updates: Sequence[Update] = ()) -> Graph:
         """The graph, without the nodes that nothing needs."""
@@ -97,7 +108,7 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, list[Node]], Node | Non
     return builder.finish(outputs, updates)
 
 
-def _with_extent(shape: Shape, dim: int, extent: Size) -> Shape:
+def with_extent(shape: Shape, dim: int, extent: Size) -> Shape:
     return (*shape[:dim], extent, *shape[dim + 1 :])
 
 
@@ -211,8 +222,8 @@ class Tensor(Arithmetic):
         return self.view(shape, [position(dims.index(dim), shape) for dim in range(self.rank)])
 
     def slice(self, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
-        shape = _with_extent(self.shape, dim, length)
-        return self.view(shape, _with_extent(positions(shape), dim, start + position(dim, shape) * step))
+        shape = with_extent(self.shape, dim, length)
+        return self.view(shape, with_extent(positions(shape), dim, start + position(dim, shape) * step))
 
     def reduce(self, combiner: Combiner, dims: Sequence[int], *others: Tensor, part: int = 0) -> Tensor:
         """The reduced dims stay, with extent 1."""
@@ -224,3 +235,37 @@ class Tensor(Arithmetic):
             return self.builder.full(combiner.identity(dtypes)[part], type)
         dims = sorted(dim for dim in dims if self.shape[dim] != 1)
         return self.builder.tensor(Reduce(combiner, tuple(dims), part), operands, type) if dims else operands[part]
+
+    def scan(self, combiner: Combiner, dim: int, *others: Tensor) -> list[Tensor]:
+        """Each part of the running state."""
+        state = [self, *others]
+        if self.shape[dim] in (0, 1):
+            return state
+        return [self.builder.tensor(Scan(combiner, dim, n), state, part.type) for n, part in enumerate(state)]
+
+    def ranked(self, dim: int, first: Size, count: Size, *others: Tensor) -> list[Tensor]:
+        """Each part of `count` keys along `dim`, from rank `first` on."""
+        key, shape = [self, *others], with_extent(self.shape, dim, count)
+        if self.shape[dim] == 1:
+            return key
+        types = [replace(part.type, shape=shape) for part in key]
+        return [self.builder.tensor(Sort(dim, first, number), key, type) for number, type in enumerate(types)]
+
+    def take(self, dim: int, indices: Tensor) -> Tensor:
+        """As `torch.gather`, for indices that are known to be in range, and that broadcast along the other dims."""
+        shape = with_extent(self.shape, dim, indices.shape[dim])
+        index = with_extent(positions(shape), dim, looked_up(0, self.shape[dim]))
+        gather = Gather(index, wraps=False, is_checked=False)
+        return self.builder.tensor(gather, [self, indices.expand(shape)], replace(self.type, shape=shape))
+
+    def padded(self, dim: int, before: Size, after: Size, filler: Number) -> Tensor:
+        first, last = (replace(self.type, shape=with_extent(self.shape, dim, width)) for width in (before, after))
+        return self.builder.cat([self.builder.full(filler, first), self, self.builder.full(filler, last)], dim)
+
+    def places(self, dim: int) -> Tensor:
+        """Each element's position along `dim`."""
+        return self.builder.iota(position(dim, self.shape), self.shape, self.device)
+
+    def size(self, size: Size) -> Tensor:
+        """A size as a 0-dim int64 on the same device."""
+        return self.builder.iota(size, (), self.device)

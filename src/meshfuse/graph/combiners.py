@@ -1,4 +1,4 @@
-"""How reductions combine elements. A state is a tuple of values; merging two is associative, up to rounding."""
+"""How reductions and scans combine elements. A state is a tuple, and merging two is associative, up to rounding."""
 
 import functools
 import math
@@ -21,6 +21,8 @@ _COMBINERS: dict[str, "Combiner"] = {}
 class Combiner:
     #: Whether merging rounds, so that a long run of merges gains from a wider state.
     rounds = False
+    #: Whether states may merge in any order. A reduction needs that, and a scan does not.
+    commutes = True
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -97,6 +99,11 @@ MAX = Simple("max", P.maximum, _lowest)
 MIN = Simple("min", P.minimum, _highest)
 
 
+def merges_atomically(combiner: Combiner, dtype: torch.dtype) -> bool:
+    """Whether a GPU has an atomic instruction for it whose order changes no result."""
+    return combiner in (SUM, MAX, MIN) and dtype in (torch.int32, torch.int64)
+
+
 class Dot(Combiner):
     """A sum of products, in float32. Its operands are pairs of an activation and a weight.
 
@@ -155,6 +162,30 @@ class ArgExtreme(Combiner):
 
 ARGMAX = ArgExtreme("argmax", largest=True)
 ARGMIN = ArgExtreme("argmin", largest=False)
+
+
+class LatestExtreme(Combiner):
+    """(value, position): the last NaN, or else the last of the largest or smallest values."""
+
+    commutes = False
+
+    def __init__(self, name: str, largest: bool) -> None:
+        super().__init__(name)
+        self.largest = largest
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return (_lowest if self.largest else _highest)(dtypes[0]), 0
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        a, b = left[0], right[0]
+        takes_right = b >= a if self.largest else b <= a
+        if a.dtype.is_floating_point:
+            takes_right |= b.is_nan()
+        return tuple(ours.unless(takes_right, theirs) for ours, theirs in zip(left, right))
+
+
+LATEST_MAX = LatestExtreme("latest_max", largest=True)
+LATEST_MIN = LatestExtreme("latest_min", largest=False)
 
 
 class _First(Combiner):

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 import torch
 
+from meshfuse.graph.arithmetic import compute_dtype
 from meshfuse.graph.combiners import SUM, Combiner, Simple
 from meshfuse.graph.ir import (
+    Accumulate,
     Cat,
     Check,
     Compound,
@@ -28,12 +30,16 @@ from meshfuse.graph.ir import (
     Reduce,
     Reshape,
     Result,
+    Scan,
     Scatter,
+    Segments,
     Shape,
+    Sort,
     Store,
     Stream,
     View,
     looked_up,
+    looked_up_dims,
     position,
 )
 from meshfuse.graph.symbolic import Size, exact_quotient, leaves_of, product
@@ -156,6 +162,12 @@ def _factors(operation: Operation) -> Iterator[Factor]:
             yield from (shared(dim) for dim in range(len(node.shape)) if dim not in dims)
             if isinstance(combiner, Simple):
                 yield from (Factor(((dim,),), ((),), combiner) for dim in dims)
+        case Scan(dim=along) | Sort(dim=along):
+            yield from (shared(dim) for dim in range(len(node.shape)) if dim != along)
+        case Segments():
+            yield from (Factor(((dim,), (), ()) * (count // 3), ((dim,),)) for dim in range(1, len(node.shape)))
+        case Accumulate():
+            yield from _of_accumulation(node)
         case Reshape() if node.numel != 0:
             yield Factor((tuple(range(len(node.inputs[0].shape))),), (tuple(range(len(node.shape))),))
         case View(index) | Gather(index):
@@ -172,6 +184,18 @@ def _factors(operation: Operation) -> Iterator[Factor]:
                     yield Factor((in_base, *[(dim,)] * (count - 1)), (in_base,))
         case Compound() as op:
             yield from op.factors(operation)
+
+
+def _of_accumulation(node: Node) -> Iterator[Factor]:
+    assert isinstance(node.op, Accumulate)
+    others, combiner = len(node.inputs) - 1, node.op.accumulation.combiner
+    for dim, in_base in _walked_in_step(node.op.index, node.inputs[1].shape, node.shape):
+        if in_base:
+            yield Factor((in_base, *[(dim,)] * others), (in_base,))
+        elif combiner is SUM and node.dtype == compute_dtype(node.dtype):  # a term must not be rounded to 16 bits
+            yield Factor(((), *[(dim,)] * others), ((),), SUM, addends=(0,))
+    for dim in looked_up_dims(node.op.index):
+        yield Factor(((dim,), *[()] * others), ((dim,),), is_looked_up=True)
 
 
 def _walked_in_step(index: Sequence[Size], walked: Shape, indexed: Shape) -> Iterator[tuple[int, Dims]]:

@@ -8,8 +8,10 @@ import torch
 
 from meshfuse.graph import combiners
 from meshfuse.graph import primitives as P
+from meshfuse.graph.arithmetic import Arithmetic, Number, representable
 from meshfuse.graph.factors import operation_of
 from meshfuse.graph.ir import (
+    Accumulate,
     Cat,
     Check,
     Compound,
@@ -27,8 +29,11 @@ from meshfuse.graph.ir import (
     Reduce,
     Reshape,
     Result,
+    Scan,
     Scatter,
+    Segments,
     Shape,
+    Sort,
     Store,
     Stream,
     View,
@@ -60,6 +65,27 @@ _REDUCTIONS: dict[combiners.Combiner, Callable[..., torch.Tensor]] = {
     combiners.MAX: lambda x: x.amax(-1),
     combiners.MIN: lambda x: x.amin(-1),
 }
+_NAMES: dict[combiners.Combiner, str] = {
+    combiners.SUM: "sum",
+    combiners.PRODUCT: "prod",
+    combiners.MAX: "amax",
+    combiners.MIN: "amin",
+}
+
+
+class Eager(Arithmetic):
+    """A real tensor, for a combiner to merge."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.dtype = tensor, tensor.dtype
+
+    def apply(self, primitive: P.Primitive, *operands: Any, dtype: torch.dtype | None = None) -> "Eager":
+        tensors = [(x if isinstance(x, Eager) else self.filled(x)).tensor for x in operands]
+        assert primitive.reference is not None
+        return Eager(primitive.reference(*tensors, *([dtype] if primitive in (P.cast, P.bitcast) else [])))
+
+    def filled(self, number: Number) -> "Eager":
+        return Eager(torch.full_like(self.tensor, representable(number, self.dtype)))
 
 
 def interpret(graph: Graph, arguments: Sequence[Any], perform: Perform | None = None) -> list[Any]:
@@ -146,6 +172,16 @@ class Interpreter:
                 return operands[0]
             case Reduce() as reduction:
                 return _reduce(reduction, operands).reshape(shape)
+            case Scan(combiner, dim, part):
+                return _scan(combiner, dim, operands)[part]
+            case Sort(dim, first, part):
+                return _in_order(dim, operands)[part].narrow(dim, self.size(first), shape[dim])
+            case Segments(combiner):
+                return _segments(combiner, shape, operands)
+            case Accumulate(index, accumulation):
+                base, values, *indices = operands
+                places = self._index(index, list(values.shape), node.device, [each.long() for each in indices])
+                return _accumulated(accumulation.combiner, base, values, places)
             case Reshape():
                 return operands[0].reshape(shape)
             case Cat(dim):
@@ -255,6 +291,44 @@ class Interpreter:
 
     def _shape(self, shape: Shape) -> list[int]:
         return [self.size(size) for size in shape]
+
+
+def _scan(combiner: combiners.Combiner, dim: int, state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Each round doubles how far back an element has merged."""
+    distance, length = 1, state[0].shape[dim]
+    while distance < length:
+        left, right = ([Eager(x.narrow(dim, start, length - distance)) for x in state] for start in (0, distance))
+        merged = combiner.merge(tuple(left), tuple(right))
+        state = [torch.cat((old.narrow(dim, 0, distance), new.tensor), dim) for old, new in zip(state, merged)]
+        distance *= 2
+    return state
+
+
+def _in_order(dim: int, key: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    for number in reversed(range(len(key))):
+        order = key[number].argsort(dim=dim, stable=True)
+        key = [part.gather(dim, order) for part in key]
+    return key
+
+
+def _accumulated(
+    combiner: combiners.Combiner, base: torch.Tensor, values: torch.Tensor, places: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    is_inside, flat = torch.ones_like(values, dtype=torch.bool), torch.zeros_like(values, dtype=torch.int64)
+    for place, extent in zip(places, base.shape):
+        is_inside, flat = is_inside & (place >= 0) & (place < extent), flat * extent + place
+    return base.flatten().scatter_reduce(0, flat[is_inside], values[is_inside], _NAMES[combiner]).view(base.shape)
+
+
+def _segments(combiner: combiners.Simple, shape: list[int], operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    result = operands[0].new_full(shape, combiner.neutral(operands[0].dtype))
+    for values, starts, stops in zip(*(operands[number::3] for number in range(3))):
+        lengths = (stops - starts).clamp(min=0).long()
+        rows = torch.repeat_interleave(lengths)
+        entries = torch.arange(len(rows), device=rows.device) + (starts + lengths - lengths.cumsum(0))[rows]
+        places = rows.view(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
+        result = result.scatter_reduce(0, places, values[entries], _NAMES[combiner])
+    return result
 
 
 def _reduce(reduction: Reduce, operands: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from meshfuse.graph.arithmetic import Number
-from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.combiners import Combiner, Simple
 from meshfuse.graph.primitives import Primitive, cast
 from meshfuse.graph.symbolic import Axis, Size, hint, product
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from meshfuse.graph.pieces import Pieces
 
 Shape = tuple[Size, ...]
+BAD_INDEX = "index out of range in self"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def positions(shape: Shape) -> tuple[Size, ...]:
 def looked_up(operand: int, extent: Size) -> Axis:
     """In the index of an op, the element of its index tensor number `operand`, which must lie in range(extent)."""
     return Axis(f"j{operand}", extent)
+
+
+def looked_up_dims(index: Sequence[Size]) -> dict[int, int]:
+    """The dims of an op's index that are `looked_up`, each with the number of its index tensor."""
+    axes = {dim: entry for dim, entry in enumerate(index) if isinstance(entry, Axis)}
+    return {dim: int(axis.name[1:]) for dim, axis in axes.items() if axis.name.startswith("j")}
 
 
 class Op:
@@ -109,6 +116,38 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Scan(Op):
+    """Element `part` of the state of all the elements along `dim` up to this one. Its inputs are states."""
+
+    combiner: Combiner
+    dim: int
+    part: int = 0
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """Part `part` of the keys along `dim` in ascending order, from rank `first` on, as many as its own extent there.
+
+    Its inputs are the integer parts of each key, the most significant first.
+    """
+
+    dim: int
+    first: Size = 0
+    part: int = 0
+
+
+@dataclass(frozen=True)
+class Segments(Op):
+    """Of one or more (values, starts, stops): its row r combines the rows from starts[r] to stops[r] of each."""
+
+    combiner: Simple
+
+
+#: The ops that take many elements along a dim for each of their own. Each is computed once, in a kernel of its kind.
+ALONG_A_DIM = Reduce | Scan | Sort | Segments
+
+
+@dataclass(frozen=True)
 class Reshape(Op):
     pass
 
@@ -131,6 +170,7 @@ class Gather(Op):
 
     index: tuple[Size, ...]
     wraps: bool  # whether a negative element counts from the end
+    is_checked: bool = True  # False where we computed the elements ourselves, and know them to be in range
 
 
 @dataclass(frozen=True)
@@ -139,6 +179,22 @@ class Scatter(Op):
 
     index: tuple[Size, ...]
     wraps: bool = False
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """How values join what is already in their places. One whose index is out of range is left out."""
+
+    combiner: Simple
+    is_unique: bool = False  # no two values have the same place
+
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """Like `Scatter`, but each value is combined with the element in its place."""
+
+    index: tuple[Size, ...]
+    accumulation: Accumulation
 
 
 @dataclass(frozen=True)
@@ -179,10 +235,11 @@ class Store(InMemory):
 
 @dataclass(frozen=True)
 class Write(InMemory):
-    """A `Scatter` that overwrites its base, which nothing may read afterwards. The result is the same memory."""
+    """A `Scatter` or an `Accumulate` in the memory of its base, which nothing may read afterwards."""
 
     index: tuple[Size, ...]
     wraps: bool = False
+    accumulation: Accumulation | None = None
 
 
 class Role(Enum):
@@ -353,6 +410,12 @@ def _spell(op: Op, operands: Sequence[str]) -> str:
             return f"{primitive}({listed})"
         case Reduce(combiner, dims, part):
             return f"{combiner}({listed}, dims={list(dims)})" + (f"[{part}]" if len(operands) > 1 else "")
+        case Scan(combiner, dim, part):
+            return f"running_{combiner}({listed}, dim={dim})" + (f"[{part}]" if len(operands) > 1 else "")
+        case Sort(dim, first, part):
+            return f"sorted({listed}, dim={dim}, first={first})" + (f"[{part}]" if len(operands) > 1 else "")
+        case Accumulate(index, accumulation) | Write(index=index, accumulation=Accumulation() as accumulation):
+            return f"{type(op).__name__.lower()}({listed}, at={list(index)}, by={accumulation.combiner})"
         case View(index):
             return f"{listed}{list(index)}"
         case Gather(index=index) | Scatter(index=index) | Write(index=index):

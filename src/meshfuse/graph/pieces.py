@@ -10,6 +10,7 @@ import torch
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import (
+    Accumulate,
     Compound,
     Constant,
     Gather,
@@ -18,12 +19,14 @@ from meshfuse.graph.ir import (
     Reduce,
     Reshape,
     Result,
+    Scan,
     Scatter,
     Shape,
     Store,
     TensorType,
     View,
     looked_up,
+    looked_up_dims,
     positions,
 )
 from meshfuse.graph.layout import bind, dense_strides, memory_order
@@ -144,6 +147,10 @@ def rebuild_for_piece(
             return [
                 builder.add(Scatter(_walking(index, node.inputs[1].shape, tensors[1].shape), wraps), operands, type)
             ]
+        case Scan(combiner, dim, part):
+            return [tensors[0].scan(combiner, dim, *tensors[1:])[part].node]
+        case Accumulate():
+            return [_accumulate(node, tensors, pieces[0]).node]
         case Gather():
             return [_gather(node, tensors, type, piece_from((split.operands[0], span) for split, span in splits)).node]
     return [builder.add(operation.op, operands, type)]
@@ -167,9 +174,18 @@ def looked_up_range(piece: Piece, dim: int, extent: Size) -> Span | None:
     return None
 
 
-def size_beside(like: Tensor, size: Size) -> Tensor:
-    """A size as an int64 on the device of another tensor."""
-    return like.builder.iota(size, (), like.device)
+def _accumulate(node: Node, operands: list[Tensor], piece: Piece) -> Tensor:
+    """A piece of a dim that is looked up counts from its own start, which puts the other indices out of range."""
+    assert isinstance(node.op, Accumulate)
+    base, values, *indices = operands
+    if 0 in values.shape:
+        return base
+    index = list(_walking(node.op.index, node.inputs[1].shape, values.shape))
+    for dim, number in looked_up_dims(node.op.index).items():
+        if rows := looked_up_range(piece, dim, node.shape[dim]):
+            indices[number] = indices[number].to(torch.int64) - base.size(rows.start)
+            index[dim] = looked_up(number, rows.length)
+    return base.builder.tensor(replace(node.op, index=tuple(index)), [base, values, *indices], base.type)
 
 
 def _gather(node: Node, operands: list[Tensor], type: TensorType, source_piece: Piece) -> Tensor:
@@ -179,7 +195,7 @@ def _gather(node: Node, operands: list[Tensor], type: TensorType, source_piece: 
         if index[dim] == looked_up(0, extent) and (rows := looked_up_range(source_piece, dim, extent)):
             break
     else:
-        return builder.tensor(Gather(index, node.op.wraps), operands, type)
+        return builder.tensor(replace(node.op, index=index), operands, type)
 
     source, wanted = operands[0], operands[1].to(torch.int64)
     nothing = -0.0 if type.dtype.is_floating_point else 0  # adding it changes no value, not even -0.0
@@ -187,11 +203,11 @@ def _gather(node: Node, operands: list[Tensor], type: TensorType, source_piece: 
         shape = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
         source = builder.full(nothing, replace(source.type, shape=shape)).stored()
     if node.op.wraps:
-        wanted = wanted.unless(wanted < 0, wanted + size_beside(wanted, extent))
-    local = wanted - size_beside(wanted, rows.start)
-    is_ours = (local >= 0) & (local < size_beside(local, rows.length))
+        wanted = wanted.unless(wanted < 0, wanted + wanted.size(extent))
+    local = wanted - wanted.size(rows.start)
+    is_ours = (local >= 0) & (local < local.size(rows.length))
     # An index outside the whole table is kept, and so fails in every piece.
-    is_valid = (wanted >= 0) & (wanted < size_beside(wanted, extent))
+    is_valid = (wanted >= 0) & (wanted < wanted.size(extent))
     index = tuple(substitute(entry, {index[dim]: looked_up(0, source.shape[dim])}) for entry in index)
     found = builder.tensor(Gather(index, wraps=False), [source, local.where(is_ours, wanted.unless(is_valid, 0))], type)
     return found.where(is_ours, nothing)

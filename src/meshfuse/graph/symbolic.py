@@ -478,6 +478,10 @@ def ceil_div(dividend: Size, divisor: Size) -> Size:
     return floor_div(dividend + divisor - 1, divisor)
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
 def smaller(left: Size, right: Size) -> Size:
     if is_nonnegative(right - left):
         return left

@@ -3,7 +3,22 @@
 import torch
 
 from meshfuse.graph import primitives as P
-from meshfuse.graph.ir import Cat, Gather, Graph, InMemory, Node, Pointwise, Reduce, Scatter, Store, View, Write
+from meshfuse.graph.ir import (
+    Accumulate,
+    Cat,
+    Gather,
+    Graph,
+    InMemory,
+    Node,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    Store,
+    View,
+    Write,
+)
 from meshfuse.graph.symbolic import hint, product, total
 
 
@@ -45,10 +60,16 @@ def _problem(node: Node) -> str | None:
                 return "has a condition that is not bool"
         case Reduce(_, dims) if any(node.shape[dim] != 1 for dim in dims):
             return "keeps a reduced extent"
-        case View(index) | Gather(index) | Scatter(index) | Write(index=index) if len(index) != len(
+        case View(index) | Gather(index) | Scatter(index) | Accumulate(index) | Write(index=index) if len(index) != len(
             node.inputs[0].shape
         ):
             return "has an index of the wrong rank"
+        case Scan() | Sort() if any(_differ(node.inputs[0], operand) for operand in node.inputs):
+            return "has parts of different shapes"
+        case Sort() if node.dtype not in (torch.int32, torch.int64):
+            return "has keys that are not integers"
+        case Accumulate() if node.dtype != node.inputs[1].dtype:
+            return "mixes dtypes"
         case Cat(dim) if hint(total(piece.shape[dim] for piece in node.inputs)) != hint(node.shape[dim]):
             return "is not as long as its pieces"
         case Store() if node.inputs and hint(product(node.shape)) != hint(node.inputs[0].numel):

@@ -66,7 +66,7 @@ def _renumbered(program: HostProgram, fates: Sequence[Launch]) -> HostProgram:
 
 def _of_any_length(named: NamedKernel) -> tuple[_Shape, tuple[int, ...]] | None:
     """A small kernel with its length as an argument, and the value of that argument."""
-    if isinstance(named.kernel, Group) or has_products(named.kernel):
+    if isinstance(named.kernel, Group) or has_products(named.kernel) or named.kernel.kind.is_ordered:
         return None
     kernel, elements = named.kernel, extent_of(named.kernel.axes)
     if kernel.symbols or not isinstance(elements, int) or elements > _SMALL:

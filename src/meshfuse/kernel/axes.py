@@ -19,12 +19,14 @@ from meshfuse.graph.symbolic import (
     substitute,
 )
 from meshfuse.kernel.interleave import MOST_TURNS
-from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, footprint, stride_along
-from meshfuse.kernel.scalars import NonNegative, Part, Reduction, Rewriter, Scalar, axes_of
+from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, flat_position, footprint, stride_along
+from meshfuse.kernel.scalars import Load, NonNegative, Part, Reduction, Rewriter, Scalar, axes_of
 
 _MAX_FOLDS = 4
 _SHORTEST_FOLDED_RUN = 8
 _MAX_UNROLLED = 800  # scalars
+_MOST_TAPS = 27
+_MAX_WINDOWED = 2400  # scalars, counting those that the taps share once for each
 
 
 def tidy(kernel: Kernel) -> Kernel:
@@ -100,6 +102,8 @@ def fold_at_seams(kernel: Kernel, shortest_run: int = _SHORTEST_FOLDED_RUN) -> K
     No condition remains, and what the parts share is computed once: both halves of RoPE come from one read.
     The innermost axis keeps at least `shortest_run` elements, for the sake of its vectors.
     """
+    if kernel.kind.is_ordered:
+        return kernel
     if any(isinstance(reduction.combiner, SoftAverage) for reduction in kernel.reductions):
         return kernel  # its schedules take one score at a time
     for axis in kernel.axes:
@@ -159,13 +163,31 @@ def unroll_tiny_axes(kernel: Kernel) -> Kernel:
         return any(stride_along(access, axis) == 1 for access in kernel.dominant_accesses)
 
     if kernel.reduced:
-        axes = kernel.reduced if is_tiny(extent_of(kernel.reduced)) and not kernel.column_reductions else ()
+        is_short = is_tiny(extent_of(kernel.reduced)) or has_small_windows(kernel)
+        axes = kernel.reduced if is_short and not kernel.column_reductions else ()
     else:
         tiny = [axis for axis in kernel.axes if is_tiny(axis.extent) and is_innermost_in_memory(axis)]
         axes = tuple(tiny[-1:]) if len(kernel.axes) > 1 else ()
+    was_windowed = has_small_windows(kernel)
     for axis in axes:
         kernel = unroll(kernel, axis)
-    return coalesce(kernel) if axes else kernel
+    if not axes:
+        return kernel
+    return unroll_tiny_axes(coalesce(in_memory_order(kernel))) if was_windowed else coalesce(kernel)
+
+
+def has_small_windows(kernel: Kernel) -> bool:
+    """Whether its rows are a few taps each: elements that lie apart in memory, or that other rows take too."""
+    taps = extent_of(kernel.reduced)
+    if (
+        not kernel.reduced
+        or not isinstance(taps, int)
+        or not 0 < taps <= _MOST_TAPS
+        or len(kernel.scalars) * taps > _MAX_WINDOWED
+    ):
+        return False
+    loads = (load for load in kernel.dominant_accesses if isinstance(load, Load))
+    return len(kernel.reduced) > 1 or any(load.offset != flat_position(digits_of(load.offset)) for load in loads)
 
 
 def align(left: Sequence[Axis], right: Sequence[Axis]) -> dict[Axis, Size] | None:

@@ -4,7 +4,8 @@ The parallel axes number the *rows*, and the reduced axes run along a row. A sto
 row or once a column. The reductions form a tree of scopes, whose shape is the kernel's kind: see scopes.py.
 
 A reduction along the rows is a per-row value for whatever follows. One down the columns may be used only by column
-stores. An inner reduction runs over axes of its own, and is a value like any other.
+stores. An inner reduction runs over axes of its own, and is a value like any other. A scan runs along the rows too,
+and so do the ranks of a selection.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from meshfuse.graph.ir import Accumulation
 from meshfuse.graph.symbolic import (
     Axis,
     Size,
@@ -35,9 +37,12 @@ from meshfuse.kernel.scalars import (
     NonNegative,
     Part,
     Position,
+    Prefix,
+    Ranked,
     Reduction,
     Rewriter,
     Scalar,
+    Segment,
     axes_of,
     looked_up_in,
     walk,
@@ -53,6 +58,7 @@ class Store:
     value: Scalar
     axes: frozenset[Axis]  # it is made once for each position along these
     mask: Scalar = TRUE
+    accumulation: Accumulation | None = None
 
     @property
     def scalars(self) -> list[Scalar]:
@@ -64,7 +70,7 @@ class Store:
 
     def rewritten(self, rewrite: Rewriter) -> Store:
         offset, axes = rewrite.index(self.offset), rewrite.axes(self.axes)
-        return Store(self.buffer, offset, rewrite(self.value), axes, rewrite(self.mask))
+        return Store(self.buffer, offset, rewrite(self.value), axes, rewrite(self.mask), self.accumulation)
 
 
 Access = Load | Store
@@ -164,9 +170,29 @@ class Kernel:
         return [scalar for scalar in self.scalars if isinstance(scalar, Reduction)]
 
     @cached_property
+    def prefixes(self) -> list[Prefix]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Prefix)]
+
+    @cached_property
+    def rankings(self) -> list[Ranked]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Ranked)]
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Segment)]
+
+    @cached_property
+    def spans(self) -> list[frozenset[Axis]]:
+        """The sets of its own axes that a reduction, a scan or a selection runs along."""
+        spans = [axes_of(prefix.along) for prefix in self.prefixes] + [axes_of(each.rank) for each in self.rankings]
+        spans += [reduction.over for reduction in self.reductions]
+        return [span for span in dict.fromkeys(spans) if span <= frozenset(self.axes)]
+
+    @cached_property
     def inner_axes(self) -> tuple[Axis, ...]:
-        """Those that only an inner reduction walks over."""
-        overs = (sorted(reduction.over, key=lambda axis: axis.key) for reduction in self.reductions)
+        """Those that only an inner reduction, a selection or a segment walks over."""
+        walkers: list[Reduction | Ranked | Segment] = [*self.reductions, *self.rankings, *self.segments]
+        overs = (sorted(walker.over, key=lambda axis: axis.key) for walker in walkers)
         return tuple(dict.fromkeys(axis for over in overs for axis in over if axis not in self.axes))
 
     @cached_property
@@ -176,6 +202,14 @@ class Kernel:
 
     @cached_property
     def kind(self) -> Kind:
+        if any(store.accumulation for store in self.stores):
+            return Kind.ACCUMULATION
+        if self.segments:
+            return Kind.SEGMENTS
+        if self.rankings:
+            return Kind.SELECTION
+        if self.prefixes:
+            return Kind.SCAN
         if not self.reduced and not self.scopes:
             return Kind.MAP
         if any(not scope.over <= frozenset(self.axes) for scope in self.scopes):
@@ -203,6 +237,19 @@ class Kernel:
     def column_stores(self) -> list[Store]:
         return [store for store in self.stores if self.parallel and store.axes == frozenset(self.reduced)]
 
+    @cached_property
+    def colliding(self) -> tuple[Axis, ...]:
+        """Of an accumulation: the axes along which two positions may have the same place."""
+        (store,) = self.stores
+        assert store.accumulation
+        return () if store.accumulation.is_unique else tuple(a for a in self.axes if a not in leaves_of(store.offset))
+
+    @property
+    def has_ranges_by_lane(self) -> bool:
+        """Whether neighbours along the innermost axis have segments of their own, so that no vector can hold them."""
+        ends = [end for segment in self.segments for end in (segment.start, segment.stop)]
+        return not self.axes or any(self.axes[-1] in end.axes for end in ends)
+
     @property
     def reduces_innermost(self) -> bool:
         return bool(self.reduced) and self.axes[-1] in self.reduced
@@ -210,7 +257,7 @@ class Kernel:
     def with_stores(self, stores: Sequence[Store]) -> Kernel:
         """The kernel that makes these stores, over the axes that they need."""
         kernel = replace(self, stores=tuple(stores))
-        overs = [reduction.over for reduction in kernel.reductions if reduction.over <= frozenset(self.axes)]
+        overs = kernel.spans
         used = frozenset().union(*overs, *(store.axes for store in stores))
         reduced = frozenset(self.reduced) if frozenset(self.reduced) in overs else next(iter(overs), frozenset())
         axes = tuple(axis for axis in self.axes if axis in used)
@@ -303,9 +350,16 @@ def _lines(kernel: Kernel) -> Iterator[str]:
                 text = f"{name}({operands})"
             case Reduction(combiner, _, over):
                 text = f"{combiner}({operands}) over " + ", ".join(str(a) for a in every_axis if a in over)
+            case Prefix(combiner, _, along, number):
+                text = f"running_{combiner}({operands})[{number}] along {along}"
+            case Ranked(_, over, rank, number):
+                text = f"ranked({operands})[{number}] at {rank} among {sorted(over, key=str)}"
+            case Segment(combiner, operand, along, start, stop):
+                text = f"{combiner}({names[operand]}) for {along} from {names[start]} to {names[stop]}"
             case Checked(value, valid):
                 text = f"checked({names[value]}, {names[valid]})"
         names[scalar] = f"v{sum(name.startswith('v') for name in set(names.values()))}"
         yield f"    {names[scalar]} = {text}"
     for store in kernel.stores:
-        yield "    " + masked(f"{store.buffer}[{spell_index(store.offset)}] = {names[store.value]}", store.mask)
+        sign = f"{store.accumulation.combiner}=" if store.accumulation else "="
+        yield "    " + masked(f"{store.buffer}[{spell_index(store.offset)}] {sign} {names[store.value]}", store.mask)

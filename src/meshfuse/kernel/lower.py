@@ -5,17 +5,19 @@ Views only rewrite the index. Cat and scatter choose among masked loads. Recursi
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 
 from meshfuse.graph import ir as graph
-from meshfuse.graph.ir import Node, Shape, looked_up, positions
+from meshfuse.graph.builder import with_extent
+from meshfuse.graph.combiners import Simple, one_by_one
+from meshfuse.graph.ir import BAD_INDEX, Node, Shape, looked_up, positions
 from meshfuse.graph.layout import address, bind, dense_strides, index_in_input, scattered_dims
 from meshfuse.graph.symbolic import Axis, Size, is_within, leaves_of, substitute
 from meshfuse.kernel.axes import in_memory_order, split_at_reshapes
 from meshfuse.kernel.ir import Kernel, Store
 from meshfuse.kernel.scalars import (
-    BAD_INDEX,
     FALSE,
     TRUE,
     Buffer,
@@ -24,9 +26,13 @@ from meshfuse.kernel.scalars import (
     LookedUp,
     Part,
     Position,
+    Prefix,
+    Ranked,
     Reduction,
     Scalar,
+    Segment,
     apply,
+    axes_of,
     load,
     non_negative,
 )
@@ -42,16 +48,26 @@ class Placed:
     strides: Shape
 
 
+class _Bounds(Enum):
+    """What becomes of an element of an index tensor that is out of range."""
+
+    CHECKED = auto()  # the kernel fails
+    WRAPPED = auto()  # the same, but a negative one counts from the end
+    LEFT_OUT = auto()
+    KNOWN = auto()  # there is none
+
+
 def lower_root(root: Node, name: str, placed: Mapping[Node, Placed]) -> tuple[Kernel, Placed]:
     """The kernel that computes one node from the nodes that are already `placed`, and where it puts the result."""
     lowering = _Lowering(placed)
-    walked = root.inputs[1 if isinstance(root.op, graph.Write) else 0].shape if root.inputs else root.shape
-    if not isinstance(root.op, graph.Write | graph.Reduce):
-        walked = root.shape
+    walked = root.shape
+    if isinstance(root.op, graph.Write | graph.Reduce):
+        walked = root.inputs[1 if isinstance(root.op, graph.Write) else 0].shape
     index = tuple(0 if extent == 1 else Axis(f"{name}_{dim}", extent) for dim, extent in enumerate(walked))
     axes = tuple(axis for axis in index if isinstance(axis, Axis))
     reduced: tuple[Axis, ...] = ()
     mask = TRUE
+    accumulation: graph.Accumulation | None = None
     stored_at: Index = index
     match root.op:
         case graph.Reduce(combiner, dims, part):
@@ -59,14 +75,26 @@ def lower_root(root: Node, name: str, placed: Mapping[Node, Placed]) -> tuple[Ke
             operands = tuple(lowering.value(operand, index, TRUE) for operand in root.inputs)
             value = Part(Reduction(combiner, operands, frozenset(reduced)), part) if reduced else operands[part]
             stored_at = tuple(0 if dim in dims else at for dim, at in enumerate(index))
-        case graph.Write(_, pattern, wraps):
+        case graph.Scan(combiner, dim, part):
+            reduced = tuple(axes_of(index[dim]))
+            value = Prefix(combiner, tuple(lowering.value(x, index, TRUE) for x in root.inputs), index[dim], part)
+        case graph.Sort(dim, first, part):
+            reduced, among = tuple(axes_of(index[dim])), Axis("among", root.inputs[0].shape[dim])
+            key = tuple(lowering.value(operand, with_extent(index, dim, among), TRUE) for operand in root.inputs)
+            value = Ranked(key, frozenset([among]), first + index[dim], part)
+        case graph.Segments(combiner):
+            triples = zip(*(root.inputs[number::3] for number in range(3)))
+            (value,) = one_by_one(combiner, [(lowering.segment(combiner, x, a, b, index),) for x, a, b in triples])
+        case graph.Write(_, pattern, wraps, accumulation):
             value = lowering.value(root.inputs[1], index, TRUE)
-            stored_at, mask = lowering.indirect(pattern, wraps, root.inputs[2:], walked, index, TRUE)
+            bounds = _Bounds.LEFT_OUT if accumulation else _Bounds.WRAPPED if wraps else _Bounds.CHECKED
+            stored_at, mask = lowering.indirect(pattern, bounds, root.inputs[2:], walked, index, TRUE)
         case graph.Store():
             value = lowering.value(root.inputs[0], index, TRUE)
         case _:
             value = lowering.computed(root, index, TRUE)
-    buffer, kept = Buffer(name, root.dtype), frozenset(axes) - frozenset(reduced)
+    buffer = Buffer(name, root.dtype)
+    kept = frozenset(axes).difference(reduced if isinstance(root.op, graph.Reduce) else ())
     if isinstance(root.op, graph.InMemory):
         strides = root.op.strides
     else:
@@ -74,7 +102,7 @@ def lower_root(root: Node, name: str, placed: Mapping[Node, Placed]) -> tuple[Ke
         order = in_memory_order(Kernel(axes, reduced, (Store(buffer, 0, value, kept),))).axes
         by_stride = sorted(range(len(index)), key=lambda dim: order.index(index[dim]) if index[dim] != 0 else -1)
         strides = dense_strides(root.shape, by_stride)
-    kernel = Kernel(axes, reduced, (Store(buffer, address(stored_at, strides), value, kept, mask),))
+    kernel = Kernel(axes, reduced, (Store(buffer, address(stored_at, strides), value, kept, mask, accumulation),))
     return in_memory_order(split_at_reshapes(kernel)), Placed(buffer, strides)
 
 
@@ -110,8 +138,9 @@ class _Lowering:
             case graph.Check(message):
                 checked, valid = (self.value(operand, index, mask) for operand in node.inputs)
                 return Checked(checked, valid, checked.filled(1), mask, message)
-            case graph.Gather(pattern, wraps):
-                source, _ = self.indirect(pattern, wraps, node.inputs[1:], node.shape, index, mask)
+            case graph.Gather(pattern, wraps, is_checked):
+                bounds = _Bounds.WRAPPED if wraps else _Bounds.CHECKED if is_checked else _Bounds.KNOWN
+                source, _ = self.indirect(pattern, bounds, node.inputs[1:], node.shape, index, mask)
                 return self.value(node.inputs[0], source, mask)
             case graph.Cat(dim):
                 return self._cat(node, dim, index, mask)
@@ -148,8 +177,13 @@ class _Lowering:
         written = self.value(values, [found.get(axis, 0) for axis in positions(values.shape)], mask & inside)
         return written.where(inside, self.value(base, index, mask))
 
+    def segment(self, combiner: Simple, values: Node, starts: Node, stops: Node, index: Index) -> Scalar:
+        along = Axis("entry", values.shape[0])
+        start, stop = (self.value(ends, index[:1], TRUE) for ends in (starts, stops))
+        return Segment(combiner, self.value(values, (along, *index[1:]), TRUE), along, start, stop)
+
     def indirect(
-        self, pattern: Index, wraps: bool, tensors: Sequence[Node], shape: Shape, index: Index, mask: Scalar
+        self, pattern: Index, bounds: _Bounds, tensors: Sequence[Node], shape: Shape, index: Index, mask: Scalar
     ) -> tuple[Index, Scalar]:
         """An index with the elements of index tensors filled in, and whether all of those are in bounds."""
         replacements: dict[Size, Size] = dict(zip(positions(shape), index))
@@ -158,16 +192,21 @@ class _Lowering:
             for number, tensor in enumerate(tensors):
                 if isinstance(axis, Axis) and axis == looked_up(number, axis.extent):
                     element = self.value(tensor, index, mask).to(torch.int64)
-                    replacements[axis], valid = _checked_index(element, axis.extent, wraps, mask)
+                    replacements[axis], valid = _as_index(element, axis.extent, bounds, mask)
                     all_valid &= valid
         return tuple(substitute(entry, replacements) for entry in pattern), all_valid
 
 
-def _checked_index(element: Scalar, extent: Size, wraps: bool, mask: Scalar) -> tuple[Size, Scalar]:
+def _as_index(element: Scalar, extent: Size, bounds: _Bounds, mask: Scalar) -> tuple[Size, Scalar]:
+    """An index that is always in range, and whether it is the element's."""
     if isinstance(element, Position) and is_within(element.index, extent):
         return element.index, TRUE
+    if bounds is _Bounds.KNOWN:
+        return LookedUp(element.where(mask, 0), extent), TRUE
     limit: Scalar = Position(extent)
-    if wraps:
+    if bounds is _Bounds.WRAPPED:
         element = element.unless(element < 0, element + limit)
     valid = element.bits_as(torch.uint64) < limit.bits_as(torch.uint64)
+    if bounds is _Bounds.LEFT_OUT:
+        return LookedUp(element.where(valid, 0), extent), valid
     return LookedUp(Checked(element, valid, element.filled(0), mask, BAD_INDEX), extent), valid

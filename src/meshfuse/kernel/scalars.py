@@ -17,7 +17,7 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Arithmetic, Number, representable, result_dtype
-from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.combiners import Combiner, Simple
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Atom, Axis, Bounds, Expr, Size, is_nonnegative, leaves_of, recombine, substitute
 from meshfuse.support.concurrency import cached_property, fork_safe_lock
@@ -67,6 +67,7 @@ class Scalar(Arithmetic, metaclass=_Interning):
     axes: frozenset[Axis]  # that it varies along
     stage: int  # how many reductions, one after another, it has to wait for
     depth: int
+    has_prefix: bool  # whether it has to wait for a scan
 
     def summarize(self, fields: tuple[Any, ...]) -> None:
         """Derives the attributes above, once, before anything else sees the scalar."""
@@ -83,6 +84,7 @@ class Scalar(Arithmetic, metaclass=_Interning):
             axes=own_axes.union(*(child.axes for child in children)),
             stage=max((child.stage for child in children), default=0),
             depth=1 + max((child.depth for child in children), default=0),
+            has_prefix=isinstance(self, Prefix) or any(child.has_prefix for child in children),
         )
 
     @cached_property
@@ -196,6 +198,62 @@ class Part(Scalar):
         vars(self).update(dtype=self.reduction.dtypes[self.number])
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefix(Scalar):
+    """Part `number` of the combined `state` of all the positions of a row up to `along`."""
+
+    combiner: Combiner
+    state: tuple[Scalar, ...]
+    along: Size
+    number: int
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=self.state[self.number].dtype)
+
+    @property
+    def parts(self) -> tuple[Prefix, ...]:
+        return tuple(Prefix(self.combiner, self.state, self.along, number) for number in range(len(self.state)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranked(Scalar):
+    """Part `number` of the key that has `rank` smaller ones among the positions of the inner axes `over`."""
+
+    key: tuple[Scalar, ...]
+    over: frozenset[Axis]
+    rank: Size
+    number: int
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=self.key[self.number].dtype)
+
+    def summarize(self, fields: tuple[Any, ...]) -> None:
+        super().summarize(fields)
+        vars(self).update(axes=self.axes - self.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segment(Scalar):
+    """`operand`, combined over the values from `start` to `stop` of `along`, which is made of inner axes."""
+
+    combiner: Simple
+    operand: Scalar
+    along: Size
+    start: Scalar
+    stop: Scalar
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=self.operand.dtype)
+
+    @property
+    def over(self) -> frozenset[Axis]:
+        return axes_of(self.along)
+
+    def summarize(self, fields: tuple[Any, ...]) -> None:
+        super().summarize(fields)
+        vars(self).update(axes=self.axes - self.over)
+
+
 class LookedUp(Atom):
     """An index that is data, and has been checked to lie in range(extent)."""
 
@@ -216,7 +274,6 @@ class LookedUp(Atom):
 
 TRUE: Scalar = Constant(True, torch.bool)
 FALSE: Scalar = Constant(False, torch.bool)
-BAD_INDEX = "index out of range in self"
 
 
 def apply(primitive: Primitive, operands: tuple[Scalar, ...], dtype: torch.dtype) -> Scalar:
@@ -305,6 +362,12 @@ class Rewriter:
                 return Checked(new[value], new[valid], instead, new[mask], message)
             case Reduction(combiner, operands, over):
                 return Reduction(combiner, tuple(new[operand] for operand in operands), self.axes(over))
+            case Prefix(combiner, state, along, number):
+                return Prefix(combiner, tuple(new[part] for part in state), self.index(along), number)
+            case Ranked(key, over, rank, number):
+                return Ranked(tuple(new[part] for part in key), self.axes(over), self.index(rank), number)
+            case Segment(combiner, operand, along, start, stop):
+                return Segment(combiner, new[operand], self.index(along), new[start], new[stop])
             case Part(reduction, number):
                 return Part(new[reduction], number)  # type: ignore[arg-type]
         return scalar

@@ -27,12 +27,21 @@ class Scope:
 
 
 class Kind(Enum):
-    """The shapes of that tree which schedules tell apart."""
+    """What schedules tell apart: the shapes of that tree, and the kernels whose order matters."""
 
     MAP = auto()  # no scope
     ROWS = auto()  # one scope
     ROWS_AND_COLUMNS = auto()  # one along the rows, and one down the columns
     NESTED = auto()  # some scope has axes of its own, as the scores of attention are sums over a head's features
+    SCAN = auto()  # rows, with values that depend on the positions before them
+    SELECTION = auto()  # rows whose elements are the least of some keys, in order
+    SEGMENTS = auto()  # a map whose elements each combine a range that depends on data
+    ACCUMULATION = auto()  # a map whose store combines with what is in memory
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it needs its positions left as they are: not folded, unrolled or computed again elsewhere."""
+        return self in (Kind.SCAN, Kind.SELECTION, Kind.SEGMENTS, Kind.ACCUMULATION)
 
 
 def scope_tree(reductions: Sequence[Reduction]) -> tuple[Scope, ...]:

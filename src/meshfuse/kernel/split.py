@@ -62,7 +62,8 @@ def _per_row_inputs(kernel: Kernel, stores: Sequence[Store], stage: int, prefix:
     return [Store(Buffer(f"{prefix}row{n}", value.dtype), offset, value, axes) for n, value in enumerate(values)]
 
 
-def _reading(kernel: Kernel, stores: Sequence[Store], saved: Sequence[Store]) -> Kernel:
+def reading(kernel: Kernel, stores: Sequence[Store], saved: Sequence[Store]) -> Kernel:
+    """The kernel that makes `stores`, loading the values that were `saved`."""
     rewrite = Rewriter(known={store.value: load(store.buffer, store.offset) for store in saved})
     return kernel.with_stores([store.rewritten(rewrite) for store in stores])
 
@@ -84,7 +85,7 @@ def split_rows(kernel: Kernel, pieces: Size, kept: tuple[Axis, ...], prefix: str
     finish = Kernel((piece, *unreduced), (piece, *kept), finish_stores)
     scratch += tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
     return Split(
-        coalesce(partial), coalesce(finish), coalesce(_reading(kernel, later, saved)) if later else None, scratch
+        coalesce(partial), coalesce(finish), coalesce(reading(kernel, later, saved)) if later else None, scratch
     )
 
 
@@ -114,7 +115,7 @@ def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch
     saved = _per_row_inputs(kernel, kernel.column_stores, last_stage, prefix)
     rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
     scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
-    return [coalesce(rows), coalesce(_reading(kernel, kernel.column_stores, saved))], scratch
+    return [coalesce(rows), coalesce(reading(kernel, kernel.column_stores, saved))], scratch
 
 
 @functools.lru_cache(maxsize=256)
@@ -129,7 +130,7 @@ def separate_scope(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch]:
     saved = [Store(Buffer(f"{prefix}inner{n}", part.dtype), offset, part, axes) for n, part in enumerate(parts)]
     first = in_memory_order(Kernel((*parallel, *reduced), reduced, tuple(saved)))
     scratch = tuple((store.buffer, extent_of(parallel)) for store in saved)
-    return [coalesce(first), coalesce(_reading(kernel, kernel.stores, saved))], scratch
+    return [coalesce(first), coalesce(reading(kernel, kernel.stores, saved))], scratch
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,7 +139,7 @@ def transpose_first(kernel: Kernel, loads: tuple[Load, ...], prefix: str) -> tup
     offset, axes = flat_position(kernel.axes), frozenset(kernel.axes)
     copies = [Store(Buffer(f"{prefix}copy{n}", load.dtype), offset, load, axes) for n, load in enumerate(loads)]
     scratch = tuple((copy.buffer, extent_of(kernel.axes)) for copy in copies)
-    return [coalesce(kernel.with_stores(copies)), coalesce(_reading(kernel, kernel.stores, copies))], scratch
+    return [coalesce(kernel.with_stores(copies)), coalesce(reading(kernel, kernel.stores, copies))], scratch
 
 
 @functools.lru_cache(maxsize=256)
@@ -152,4 +153,4 @@ def tabulate(kernel: Kernel, axes: tuple[Axis, ...], prefix: str) -> tuple[list[
     offset = flat_position(axes)
     tables = [Store(Buffer(f"{prefix}table{n}", x.dtype), offset, x, frozenset(axes)) for n, x in enumerate(values)]
     scratch = tuple((table.buffer, extent_of(axes)) for table in tables)
-    return [coalesce(kernel.with_stores(tables)), coalesce(_reading(kernel, kernel.stores, tables))], scratch
+    return [coalesce(kernel.with_stores(tables)), coalesce(reading(kernel, kernel.stores, tables))], scratch

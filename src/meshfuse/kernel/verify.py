@@ -27,6 +27,8 @@ def _problems(kernel: Kernel) -> Iterator[str]:
     for scope in kernel.scopes:
         if scope.over & axes and scope.over not in (frozenset(kernel.reduced), frozenset(kernel.parallel)):
             yield "has a reduction that runs neither along its rows, nor down its columns, nor over axes of its own"
+    if kernel.kind.is_ordered and any(span != frozenset(kernel.reduced) for span in kernel.spans):
+        yield "has a scan, a selection or a reduction that does not run along its rows"
     for scalar in kernel.scalars:
         if isinstance(scalar, Load) and scalar.mask.dtype != torch.bool:
             yield f"masks a load of {scalar.buffer} by a value that is not bool"

@@ -9,17 +9,18 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import Number, representable
+from meshfuse.graph.combiners import Simple
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.interleave import interleaved_groups
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import Buffer, Space
+from meshfuse.kernel.scalars import Buffer, Load, Space
 from meshfuse.loops.ir import (
     Alias,
     Array,
@@ -35,9 +36,13 @@ from meshfuse.loops.ir import (
     Shuffle,
     Statement,
     Value,
+    Write,
     index_add,
     index_mul,
 )
+
+if TYPE_CHECKING:
+    from meshfuse.loops.points import Point
 
 _ON_INTEGER_CONSTANTS: dict[Primitive, Callable[..., Any]] = {
     P.add: operator.add,
@@ -149,10 +154,21 @@ class Code:
 
     def read(self, place: Place, lanes: int) -> Value:
         if place.buffer.space is Space.SHARED:  # the kernel also writes it, so the read stays where it is
-            result = self.fresh(place.buffer.dtype, lanes)
-            self.emit(Read(result, place))
-            return result
+            return self._read_here(place, lanes)
         return self._read(Read, place, place.buffer.dtype, lanes)
+
+    def _read_here(self, place: Place, lanes: int) -> Value:
+        result = self.fresh(place.buffer.dtype, lanes)
+        self.emit(Read(result, place))
+        return result
+
+    def read_nearby(self, point: "Point", load: Load, place: Place, guard: Value | None) -> Value | None:
+        """A target's better way, if it has one, to read lanes that lie close together but are no aligned vector."""
+        return None
+
+    def accumulate(self, place: Place, value: Value, combiner: Simple) -> None:
+        """The schedule sees to it that no other thread or lane has the same place."""
+        self.emit(Write(place, *combiner.merge((self._read_here(place, value.lanes),), (value,))))
 
     def _read(self, kind: Any, place: Place, dtype: torch.dtype, lanes: int) -> Value:
         # A condition around the read may be all that keeps it in bounds.

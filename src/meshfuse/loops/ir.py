@@ -99,6 +99,11 @@ class Place:
     mask: Value | None
     is_aligned: bool  # to the size of the whole vector
 
+    @property
+    def is_one_vector(self) -> bool:
+        """Whether one aligned access, or none, moves all of its lanes."""
+        return self.is_aligned and (self.mask is None or self.mask.lanes == 1)
+
 
 @dataclass(frozen=True)
 class Read:
@@ -118,6 +123,15 @@ class ReadOnce:
 
     result: Value
     place: Place
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """Merges one integer into memory, whatever other threads do there. The order changes no result."""
+
+    place: Place
+    value: Value
+    primitive: Primitive
 
 
 @dataclass(frozen=True)
@@ -177,7 +191,7 @@ class Exchange:
 
     result: Value
     value: Value
-    distance: int
+    distance: Value
 
 
 @dataclass(frozen=True)
@@ -256,7 +270,7 @@ class If:
 
 
 OfAnyTarget = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Prefetch | Fail | Loop | If
-OfCuda = ReadOnce | Barrier | Exchange | AnyInWarp | GetFromBlock | MultiplyTiles | WaitForPrevious
+OfCuda = Atomic | ReadOnce | Barrier | Exchange | AnyInWarp | GetFromBlock | MultiplyTiles | WaitForPrevious
 Statement = OfAnyTarget | Alias | OfCuda
 
 

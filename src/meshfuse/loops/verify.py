@@ -8,6 +8,7 @@ from meshfuse.kernel.scalars import Buffer, Space
 from meshfuse.loops.builder import Code
 from meshfuse.loops.ir import (
     Alias,
+    Atomic,
     Barrier,
     Compute,
     GetFromBlock,
@@ -59,7 +60,7 @@ class _Verifier:
         match statement:
             case Compute(result, _, operands) if any(operand.lanes not in (1, result.lanes) for operand in operands):
                 return "mixes vectors of different widths"
-            case Read(value, place) | Write(place, value):
+            case Read(value, place) | Write(place, value) | Atomic(place, value):
                 return self._problem_of_access(value, place)
             case Set(array, _, value) if (value.dtype, value.lanes) != (array.dtype, array.lanes):
                 return "puts a value in an array of another type"

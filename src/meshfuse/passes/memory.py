@@ -1,6 +1,7 @@
 """Decides which updates happen in place, and gives memory to whatever PyTorch is about to see.
 
-The graph is functional until here. Afterwards it has no `Update`s, and no `Scatter` that a kernel cannot inline.
+The graph is functional until here. Afterwards it has no `Update`s, no `Accumulate`, and no `Scatter` that a
+kernel cannot inline.
 """
 
 import math
@@ -9,13 +10,14 @@ from dataclasses import replace
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.ir import (
+    ALONG_A_DIM,
+    Accumulate,
     Cat,
     Compound,
     Graph,
     InMemory,
     Input,
     Node,
-    Reduce,
     Result,
     Scatter,
     Shape,
@@ -33,6 +35,7 @@ from meshfuse.graph.symbolic import Size
 
 # Each element of an inlined cat tests every piece, so a longer one is written piece by piece.
 MAX_INLINED_PIECES = 16
+_SCATTERS = Scatter | Accumulate
 
 
 def plan_memory(graph: Graph) -> Graph:
@@ -52,7 +55,7 @@ class _Lifetimes:
             if not isinstance(update.value.op, Store):  # it will be copied last of all
                 self.last_read[update.value] = math.inf
         for node in reversed(graph.nodes):
-            is_computed_here = node in pinned or isinstance(node.op, Store | Reduce)
+            is_computed_here = node in pinned or isinstance(node.op, Store | ALONG_A_DIM)
             if isinstance(node.op, Compound):
                 is_computed_here = not node.op.aliases
             read_at = self.time[node] if is_computed_here else max(self.time[node], self.last_read[node])
@@ -68,10 +71,10 @@ class _Lifetimes:
 def _scatter_chain(update: Update, returned: set[Node]) -> list[Node]:
     """The scatters that turn an input into its new value, with any stores between them, if nothing else does."""
     chain, value = [], update.value
-    while isinstance(value.op, Scatter | Store) and value.inputs:
+    while isinstance(value.op, _SCATTERS | Store) and value.inputs:
         chain.append(value)
         value = value.inputs[0]
-    is_whole = value is update.target and chain and isinstance(chain[-1].op, Scatter)
+    is_whole = value is update.target and chain and isinstance(chain[-1].op, _SCATTERS)
     return chain if is_whole and returned.isdisjoint(chain[1:]) else []
 
 
@@ -84,7 +87,7 @@ def _overwriters(graph: Graph) -> dict[Node, Node]:
         broken = [
             update
             for update, chain in chains.items()
-            if not all(lifetimes.ends_by(link.inputs[0], link) for link in chain if isinstance(link.op, Scatter))
+            if not all(lifetimes.ends_by(link.inputs[0], link) for link in chain if isinstance(link.op, _SCATTERS))
         ]
         if not broken:
             break
@@ -167,9 +170,16 @@ def _is_laid_out_as(node: Node, strides: Shape) -> bool:
     return isinstance(node.op, InMemory) and has_strides(node, strides)
 
 
-def _write(builder: Builder, base: Node, operands: list[Node], index: tuple[Size, ...], wraps: bool = False) -> Node:
+def _write(builder: Builder, base: Node, operands: list[Node], at: tuple[Size, ...] | Scatter | Accumulate) -> Node:
     assert isinstance(base.op, InMemory)
-    return builder.add(Write(base.op.strides, index, wraps), [base, *operands], base.type)
+    match at:
+        case Scatter(index, wraps):
+            write = Write(base.op.strides, index, wraps)
+        case Accumulate(index, accumulation):
+            write = Write(base.op.strides, index, accumulation=accumulation)
+        case _:
+            write = Write(base.op.strides, at)
+    return builder.add(write, [base, *operands], base.type)
 
 
 def _laid_out_as_before(builder: Builder, new: Node, old: Node) -> Node:
@@ -196,8 +206,8 @@ def _place_writes(graph: Graph) -> Graph:
             case Input():
                 inputs_now[node] = builder.add(node.op, inputs, node.type)
                 return inputs_now[node]
-            case Scatter(index, wraps) if node in overwriters:
-                return _write(builder, inputs[0], inputs[1:], index, wraps)
+            case Scatter() | Accumulate() if node in overwriters:
+                return _write(builder, inputs[0], inputs[1:], node.op)
             case Store(strides) if node in overwriters:
                 if node.inputs[0] in overwriters and overwriters[node.inputs[0]] is overwriters[node]:
                     return inputs[0]
@@ -206,9 +216,9 @@ def _place_writes(graph: Graph) -> Graph:
                 return builder.add(
                     node.op, [_laid_out_as_before(builder, *pair) for pair in zip(inputs, node.inputs)], None
                 )
-            case Scatter(index, wraps) if scattered_dims(node) is None:
+            case Scatter() | Accumulate() if isinstance(node.op, Accumulate) or scattered_dims(node) is None:
                 copy = Tensor(builder, inputs[0]).stored(wanted_strides(node), distinct=True).node
-                written = _write(builder, copy, inputs[1:], index, wraps)
+                written = _write(builder, copy, inputs[1:], node.op)
             case Cat(dim) if len(inputs) > MAX_INLINED_PIECES:
                 written = builder.add(Store(wanted_strides(node)), [], node.type)
                 start: Size = 0

@@ -27,9 +27,7 @@ def has_wide_terms(node: Node, sharding: Sharding) -> bool:
     """Whether the ranks hold a 16-bit value as float32 terms."""
     if not (sharding.is_partial and isinstance(node.op, Result) and node.dtype in HALF_DTYPES):
         return False
-    call = node.inputs[0].op
-    is_embedding_gradient = isinstance(call, Call) and call.target is aten.embedding_dense_backward.default
-    return is_embedding_gradient or _is_bias_gradient(node) or node.dtype == torch.float16
+    return _is_bias_gradient(node) or node.dtype == torch.float16
 
 
 def rebuild_with_wide_terms(

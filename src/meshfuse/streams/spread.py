@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from meshfuse.graph.factors import Cut, Operation, Split, operations
-from meshfuse.graph.ir import Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
+from meshfuse.graph.ir import Accumulate, Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
 from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.collective import Collective, collective_of
 from meshfuse.graph.symbolic import Size, exact_quotient
@@ -123,7 +123,7 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, stream:
             return is_inner(operation.node)  # any other has a cut of its own
         case Reduce():
             return True  # if the cut dim is reduced, each chunk leaves a partial result
-        case Scatter() if operations.graph.updates:
+        case Scatter() | Accumulate() if operations.graph.updates:
             return False  # outside a loop it may happen in place
         case Collective():
             return stream.ranks_are_alike

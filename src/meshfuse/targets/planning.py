@@ -12,7 +12,9 @@ from meshfuse.kernel.axes import unroll_tiny_axes
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.products import Product, as_product, unpacked
 from meshfuse.kernel.scalars import Load
+from meshfuse.kernel.scans import in_scan_order, is_one_round_of_scans, scan_in_pieces, separate_first_round
 from meshfuse.kernel.scopes import Kind
+from meshfuse.kernel.selection import Selection
 from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_first
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.plan import Plan
@@ -33,6 +35,9 @@ class Planner(ABC):
     """
 
     def candidates(self, kernel: Kernel, plan: Plan, may_split: bool = True) -> Iterator[Plan]:
+        if kernel.kind.is_ordered:
+            yield from self._in_order(kernel, plan, may_split)
+            return
         if product := as_product(unpacked(kernel)):
             yield from self.products(product, plan)
         if attention := as_attention(kernel):
@@ -53,6 +58,23 @@ class Planner(ABC):
                 yield from self.columns(kernel, plan, may_split)
             if is_along_rows:
                 yield from self.rows(kernel, plan, may_split)
+
+    def _in_order(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+        match kernel.kind:
+            case Kind.SELECTION:
+                yield from self.selection(Selection(kernel), plan)
+            case Kind.SEGMENTS:
+                yield from self.segments(kernel, plan)
+            case Kind.ACCUMULATION:
+                yield from self.accumulation(kernel, plan)
+            case _:
+                kernel = in_scan_order(kernel)
+                if may_split and (length := self.scanned_piece(kernel, plan)):
+                    if is_one_round_of_scans(kernel):
+                        yield self.in_turn(*scan_in_pieces(kernel, length, plan.prefix), plan, may_split=False)
+                    else:
+                        yield self.in_turn(*separate_first_round(kernel, plan.prefix), plan)
+                yield from self.scans(kernel, plan)
 
     def unrolled(self, kernel: Kernel) -> Kernel:
         return unroll_tiny_axes(kernel)
@@ -91,11 +113,28 @@ class Planner(ABC):
     def rows_and_columns(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         """Those that do both in one reading, if there are any."""
 
-    def in_turn(self, parts: Sequence[Kernel], scratch: Scratch, plan: Plan) -> Plan:
+    @abstractmethod
+    def scans(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        """Those in which one team of threads walks each row from its start to its end."""
+
+    @abstractmethod
+    def scanned_piece(self, kernel: Kernel, plan: Plan) -> int | None:
+        """The length to cut a scan's rows to, if whole ones would leave much of the machine idle."""
+
+    @abstractmethod
+    def selection(self, selection: Selection, plan: Plan) -> Iterator[Plan]: ...
+
+    @abstractmethod
+    def segments(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]: ...
+
+    @abstractmethod
+    def accumulation(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]: ...
+
+    def in_turn(self, parts: Sequence[Kernel], scratch: Scratch, plan: Plan, may_split: bool = True) -> Plan:
         """Runs the kernels that one was taken apart into, each by its best guess."""
         plan = plan.with_scratch(scratch)
         for part in parts:
-            plan = next(self.candidates(part, plan))
+            plan = next(self.candidates(part, plan, may_split))
         return plan
 
     def after_pieces(self, split: Split, plan: Plan) -> Plan:

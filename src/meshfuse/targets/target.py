@@ -63,6 +63,10 @@ class Target(Protocol):
     def starts_early(self) -> bool:
         """Whether a launch may start before the one ahead of it has ended."""
 
+    @property
+    def sorts_scatters(self) -> bool:
+        """Whether it has too many threads for each to look at every value of an accumulating scatter."""
+
     def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
         """Up to which our product is faster than the library's, which needs computed weights written out first."""
 

@@ -103,7 +103,7 @@ def has_rule(node: fx.Node) -> bool:
     rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
     if rule is None or not _kernels_can_take(node, rule.dtypes):
         return False
-    if node.meta.get("unbacked_bindings"):  # only running it tells the size of its result
+    if node.meta.get("unbacked_bindings") and not rule.reveals_its_size:
         return False
     if rule.converts_numbers and _has_overflowing_number(node):
         return False

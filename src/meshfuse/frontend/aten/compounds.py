@@ -20,7 +20,7 @@ _ATTENTION = {
     aten._scaled_dot_product_efficient_attention_backward.default: True,
     aten._scaled_dot_product_cudnn_attention_backward.default: True,
 }  # with whether each is a gradient
-_LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention)(_\w*)?\.")
+_LIBRARY_OPS = re.compile(r"aten\.\w*(mm|mv|dot|convolution|attention|sort)(_\w*)?\.")
 
 
 def compound_for(call: Call, operands: Sequence[Node]) -> Compound:

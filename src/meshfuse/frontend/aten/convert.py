@@ -171,13 +171,15 @@ class _Converter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._rule_operand)
         if isinstance(example, list | tuple):
             types = [self._type(result) for result in example]
-            values = rule.lower(Site(self.builder, types, self._draw_seed), *args, **kwargs)
+            values = rule.lower(Site(self.builder, types, self._draw_seed, example_of(node.args)), *args, **kwargs)
             return [type and self._conform(value, type) for value, type in zip(values, types)]
         type = self._type(example)
         assert type is not None
         if 0 in type.shape and not rule.is_view:
             return self.builder.full(0, type)
-        return self._conform(rule.lower(Site(self.builder, [type], self._draw_seed), *args, **kwargs), type)
+        return self._conform(
+            rule.lower(Site(self.builder, [type], self._draw_seed, example_of(node.args)), *args, **kwargs), type
+        )
 
     def _rule_operand(self, node: fx.Node) -> Any:
         value = self.values[node]

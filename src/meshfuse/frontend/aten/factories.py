@@ -1,15 +1,18 @@
 """Tensors made from nothing: constants, ranges and random numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from meshfuse.frontend.aten.dtypes import FLOATS, NUMBERS, STORABLE
+from meshfuse.frontend.aten.dtypes import FLOATS, INTEGERS, NUMBERS, STORABLE, overflows
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor
-from meshfuse.graph.ir import Shape, position, positions
+from meshfuse.graph.combiners import ARGMAX
+from meshfuse.graph.ir import Check, Shape, position, positions
 from meshfuse.graph.symbolic import Expr, flatten
 
 
@@ -98,6 +101,61 @@ def _is_a_bell(x: torch.Tensor, mean: float = 0, std: float = 1, generator: Any 
 @lowers(aten.normal_functional.default, when=_is_a_bell, dtypes=FLOATS)
 def normal(site: Site, x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
     return randn(site).map(P.fma, std, mean)
+
+
+def _is_a_range(*args: Any, **kwargs: Any) -> bool:
+    low, high = _range_of(args)
+    dtype = kwargs.get("dtype") or (args[0].dtype if isinstance(args[0], torch.Tensor) else torch.int64)
+    is_fixed = isinstance(low, int) and isinstance(high, int)
+    fits = is_fixed and dtype in INTEGERS and not overflows(low, dtype) and not overflows(high - 1, dtype)
+    return (
+        _is_ordinary(**kwargs)
+        and (fits or (dtype == torch.int64 and not is_fixed))
+        and guard_or_false(high > low)
+        and guard_or_false(high - low < 2**63)
+    )
+
+
+def _range_of(args: Sequence[Any]) -> tuple[Any, Any]:
+    ends = [arg for arg in args if not isinstance(arg, torch.Tensor | Tensor | list | tuple)]
+    return (0, *ends)[-2:]  # type: ignore[return-value]
+
+
+@lowers(
+    aten.randint.default,
+    aten.randint.low,
+    aten.randint_like.default,
+    aten.randint_like.low_dtype,
+    when=_is_a_range,
+    dtypes=INTEGERS,
+)
+def randint(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+    """The remainder of 64 bits, which favours no value noticeably."""
+    (low, high), (first, second) = _range_of(args), _random_words(site, site.shape, 2)
+    span = site.as_tensor(high - low, torch.int64).bits_as(torch.uint64)
+    return ((first << 32) | second).bits_as(torch.uint64).map(P.rem, span).bits_as(torch.int64) + site.as_tensor(
+        low, torch.int64
+    )
+
+
+def _draws_one(p: torch.Tensor, num_samples: Any, replacement: bool = False, generator: Any = None) -> bool:
+    is_filled = p.dim() in (1, 2) and p.dtype in FLOATS and guard_or_false(p.shape[-1] > 0)
+    return generator is None and is_filled and guard_or_false(num_samples == 1)
+
+
+@lowers(aten.multinomial.default, when=_draws_one)
+def multinomial(site: Site, p: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Each class has a clock that rings after an exponential time, sooner if it is likelier. The first to ring wins."""
+    p, dim = p.widened(), p.rank - 1
+    check = Check("probability tensor contains either `inf`, `nan` or element < 0")
+    p = site.builder.tensor(check, [p, (p >= 0) & (p < math.inf)], p.type)
+    (word,) = _random_words(site, p.shape, 1)
+    # Short times decide, and all 32 bits reach them. The largest word must not round up to 1.
+    uniform = ((word.to(p.dtype) + 0.5) * 2.0**-32).map(P.minimum, 1 - torch.finfo(p.dtype).eps)
+    rate = (p / -(-uniform).map(P.log1p)).unless(p.equals(0), -math.inf)
+    best, winner = (rate.reduce(ARGMAX, [dim], p.places(dim), part=part) for part in (0, 1))
+    check = Check("invalid multinomial distribution (sum of probabilities <= 0)")
+    return site.builder.tensor(check, [winner, best > -math.inf], winner.type)
 
 
 @lowers(aten.bernoulli.p, when=lambda x, p, generator=None: generator is None and 0 <= p <= 1)

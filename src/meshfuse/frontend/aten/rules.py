@@ -36,6 +36,7 @@ class Site:
     builder: Builder
     results: Sequence[TensorType | None]  # what eager returns
     draw_seed: Callable[[torch.device], Tensor]
+    examples: Sequence[Any]  # its positional arguments, with fake tensors that have eager's strides
 
     @property
     def type(self) -> TensorType:
@@ -121,6 +122,7 @@ class Rule:
     dtypes: Dtypes  # of its first result; its other tensors may also be of any ordinary dtype
     is_view: bool
     converts_numbers: bool  # eager casts its Scalar arguments to the result's dtype, and raises if one overflows
+    reveals_its_size: bool  # the size of its result depends on data, and the rule has the host read it
 
 
 RULES: dict[OpOverload, Rule] = {}
@@ -133,13 +135,16 @@ def lowers(
     dtypes: Dtypes = ORDINARY,
     is_view: bool = False,
     converts_numbers: bool = False,
+    reveals_its_size: bool = False,
 ) -> Callable[[Lowering], Lowering]:
     """Register a rule for some overloads, or for all the functional overloads of a packet."""
 
     def register(lower: Lowering) -> Lowering:
         for op in ops:
             for overload in [op] if isinstance(op, OpOverload) else _functional_overloads(op):
-                RULES[overload] = Rule(lower, when, STORABLE if is_view else dtypes, is_view, converts_numbers)
+                RULES[overload] = Rule(
+                    lower, when, STORABLE if is_view else dtypes, is_view, converts_numbers, reveals_its_size
+                )
         return lower
 
     return register

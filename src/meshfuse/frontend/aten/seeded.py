@@ -28,7 +28,7 @@ def is_random(op: Any) -> bool:
 
 def _define_twin(op: Any) -> Any:
     """It takes a tensor of seeds and the number of its own, and then the arguments of `op`."""
-    rule, name = RULES[op], f"seeded_{op.overloadpacket.__name__}"
+    rule, name = RULES[op], "seeded_" + op.__name__.replace(".", "_")
     _library.define(f"{name}(Tensor seeds, int number, {str(op._schema).partition('(')[2]}")
     twin = getattr(torch.ops.meshfuse, name).default
 

@@ -5,7 +5,6 @@ from torch import fx
 
 from meshfuse.frontend.diagnostics.bugs import BugReporter
 from meshfuse.frontend.repairs.attention import densify_masks
-from meshfuse.frontend.repairs.interpolation import keep_shortcuts_of_eager
 from meshfuse.frontend.repairs.scalar_indices import look_up_scalar_indices
 from meshfuse.frontend.repairs.stand_ins import STAND_INS
 from meshfuse.frontend.repairs.windows import keep_memory_of_arguments
@@ -33,7 +32,7 @@ def _repair_calls(module: fx.GraphModule) -> None:
         call.target = STAND_INS[call.target]
     for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
         _copy_results(module.get_submodule(call.all_input_nodes[0].target))  # type: ignore[arg-type]
-    if keep_shortcuts_of_eager(module.graph) or replaced:
+    if replaced:
         module.recompile()
 
 

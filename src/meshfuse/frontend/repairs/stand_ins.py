@@ -1,10 +1,11 @@
-"""Functions traced in place of torch's own, whose traces accept bad classes or give other values than eager."""
+"""Functions traced in place of torch's own, whose traces accept bad classes, give other values or are slow."""
 
 import torch
 from torch import Tensor
 from torch.nn import _reduction, functional
 
 from meshfuse.frontend.aten.checks import checked
+from meshfuse.frontend.repairs.interpolation import interpolate
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -33,4 +34,8 @@ def multilabel_margin_loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-STAND_INS = {functional.one_hot: one_hot, functional.multilabel_margin_loss: multilabel_margin_loss}
+STAND_INS = {
+    functional.one_hot: one_hot,
+    functional.multilabel_margin_loss: multilabel_margin_loss,
+    functional.interpolate: interpolate,
+}

@@ -24,7 +24,7 @@ _LEAST_LOG = -100  # where eager's binary cross-entropy clamps a logarithm
 # PyTorch's kernel is faster than the decomposition, or repeats bit for bit where the decomposition would not.
 _KEPT_WHOLE = (
     *(aten._scaled_dot_product_flash_attention_for_cpu, aten.baddbmm, aten.mv, aten.dot, aten.vdot),
-    *(aten.embedding_dense_backward, aten.index_add, aten.col2im, aten.unfold_backward, aten._euclidean_dist),
+    *(aten.col2im, aten.unfold_backward, aten._euclidean_dist),
     *(aten.isin, aten.max_unpool2d, aten.max_unpool3d),
 )
 # These have rules, but the partitioner takes them to be unfusible, and would save their operands for backward.

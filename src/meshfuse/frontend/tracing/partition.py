@@ -12,6 +12,7 @@ from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
+from meshfuse.frontend.tracing.windows import save_less_for_windows
 
 _RNN_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
 
@@ -20,6 +21,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     _give_gradients_their_lines(joint.graph)
     joint.graph.eliminate_dead_code()
     fix_draws(joint.graph)
+    save_less_for_windows(joint.graph)
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])

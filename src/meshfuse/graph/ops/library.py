@@ -4,15 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
-
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import SUM
 from meshfuse.graph.factors import Factor, Operation, spelled
-from meshfuse.graph.ir import Node, Result
-from meshfuse.graph.layout import dense_strides
+from meshfuse.graph.ir import Node
 from meshfuse.graph.ops.call import FACTOR_RULES, PIECE_RULES, Call, Operand, aten
-from meshfuse.graph.pieces import Pieces, looked_up_range, size_beside
+from meshfuse.graph.pieces import Pieces
 
 _Rule = TypeVar("_Rule")
 
@@ -67,15 +64,6 @@ def _convolution(call: Call, operation: Operation) -> Iterator[Factor]:
         )
 
 
-@_in_table(FACTOR_RULES, aten.embedding_dense_backward.default)
-def _embedding_backward(call: Call, operation: Operation) -> Iterator[Factor]:
-    rank = len(operation.operands[1].shape)
-    yield Factor(((rank,), ()), ((1,),))
-    yield Factor(((), ()), ((0,),), is_looked_up=True)
-    if not call.arguments["scale_grad_by_freq"]:
-        yield from (Factor(((dim,), (dim,)), ((),), SUM) for dim in range(rank))
-
-
 def _all_but(operation: Operation, whole: Sequence[int]) -> Iterator[Factor]:
     """For an op on tensors of one rank, which works along some dims and treats the others as a batch."""
     tensors = operation.operands + operation.results
@@ -87,19 +75,9 @@ def _all_but(operation: Operation, whole: Sequence[int]) -> Iterator[Factor]:
             yield Factor(((dim,),) * len(operation.operands), ((dim,),) * len(operation.results))
 
 
-@_in_table(
-    FACTOR_RULES, aten.cumsum.default, aten.cumprod.default, aten.sort.default, aten.sort.stable, aten.topk.default
-)
-@_in_table(FACTOR_RULES, aten.logcumsumexp.default, aten.scatter_add.default, aten.scatter_reduce.two)
+@_in_table(FACTOR_RULES, aten.sort.default, aten.sort.stable, aten.topk.default)
 def _along_one_dim(call: Call, operation: Operation) -> Iterator[Factor]:
     return _all_but(operation, [call.arguments["dim"]])
-
-
-@_in_table(FACTOR_RULES, aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
-@_in_table(FACTOR_RULES, aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
-@_in_table(FACTOR_RULES, aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d_backward.default)
-def _pooling(call: Call, operation: Operation) -> Iterator[Factor]:
-    return _all_but(operation, [-2, -1])
 
 
 @_in_table(PIECE_RULES, aten.convolution.default)
@@ -128,20 +106,3 @@ def _convolution_backward_piece(call: Call, pieces: Pieces) -> list[Node] | None
 def bias_gradient(grad: Tensor) -> Tensor:
     """Of a convolution whose result has this gradient, in its accumulation type."""
     return grad.widened().reduce(SUM, [0, *range(2, grad.rank)]).reshape((grad.shape[1],))
-
-
-@_in_table(PIECE_RULES, aten.embedding_dense_backward.default)
-def _embedding_backward_piece(call: Call, pieces: Pieces) -> list[Node] | None:
-    """Indices that belong to other pieces go to one extra row, which as the padding row is skipped."""
-    builder, rows = pieces.builder, looked_up_range(pieces.results[0], 0, call.args[2])
-    if rows is None or pieces.is_empty:
-        return None
-    grad, indices = Tensor(builder, pieces.operands[0]), Tensor(builder, pieces.operands[1]).to(torch.int64)
-    local = indices - size_beside(indices, rows.start)
-    is_ours = (local >= 0) & (local < size_beside(local, rows.length))
-    is_ours &= indices.differs(size_beside(indices, call.args[3]))
-    local = local.where(is_ours, size_beside(local, rows.length)).stored()
-    call = replace(call, args=(*call.args[:2], rows.length + 1, rows.length, *call.args[4:]))
-    type = replace(grad.type, shape=(rows.length + 1, grad.shape[-1]))
-    table = builder.add(Result(dense_strides(type.shape), ()), [builder.add(call, [grad.node, local.node], None)], type)
-    return [Tensor(builder, table).slice(0, 0, rows.length).node]

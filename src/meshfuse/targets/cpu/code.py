@@ -1,6 +1,9 @@
 """The loop IR as one CPU thread sees it."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +12,9 @@ from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.scalars import Buffer, Load
 from meshfuse.loops.builder import Code
-from meshfuse.loops.ir import Value
+from meshfuse.loops.ir import Place, Value
 from meshfuse.loops.narrow import through_float32, to_bfloat16
 from meshfuse.loops.points import Point
 from meshfuse.targets.cpu import maths
@@ -19,6 +22,7 @@ from meshfuse.targets.cpu.machine import Processor
 
 # A NaN that one of these returns is an operand's, or else the processor's default.
 _PASS_NANS_ON = (P.add, P.sub, P.mul, P.div, P.fma, P.neg)
+_WIDEST_SPAN = 4  # vectors
 
 
 class CpuCode(Code):
@@ -46,6 +50,22 @@ class CpuCode(Code):
         if dtype == torch.float32 and (is_widened or stays_short):
             self._with_short_nans.add(result)
         return result
+
+    def read_nearby(self, point: Point, load: Load, place: Place, guard: Value | None) -> Value | None:
+        """Masked loads of the span that the lanes cover, and a shuffle. A gather takes several times as long."""
+        found, lanes = point.lane_steps(load) if place.offset.lanes > 1 else None, point.lanes
+        if found is None or max(found[1]) - min(found[1]) >= _WIDEST_SPAN * lanes:
+            return None
+        start, steps = found[0] + min(found[1]), [step - min(found[1]) for step in found[1]]
+        true, false = (self.spread(self.constant(value, torch.bool), lanes) for value in (True, False))
+        wanted = true if place.mask is None else self.spread(place.mask, lanes)
+        vectors = []
+        for first in range(0, max(steps) + 1, lanes):
+            users = [[lane for lane, step in enumerate(steps) if step == first + at] for at in range(lanes)]
+            turns = itertools.zip_longest(*users, fillvalue=lanes)
+            mask = functools.reduce(operator.or_, (self.shuffle([wanted, false], turn) for turn in turns), false)
+            vectors.append(self.read(point.vector_at(load.buffer, start + first, mask), lanes))
+        return self.shuffle(vectors, tuple(steps))
 
     def _has_only_short_nans(self, value: Value) -> bool:
         return value in self._with_short_nans or (value.constant is not None and not math.isnan(value.constant))

@@ -261,6 +261,8 @@ class Printer:
         """An instruction takes two vectors, so each source after the first is folded into the result so far."""
         type, lanes = _type(result), result.lanes
         so_far, kept = _name(sources[0]), [at % lanes for at in chosen]
+        if len(sources) == 1:
+            return f"shufflevector {type} {so_far}, {type} poison, {_lane_list(chosen)}"
         for number, source in enumerate(sources[1:], start=1):
             mask = [lanes + at % lanes if at // lanes == number else keep for at, keep in zip(chosen, kept)]
             so_far = self.temporary(f"shufflevector {type} {so_far}, {_typed(source)}, {_lane_list(mask)}")

@@ -11,8 +11,10 @@ from meshfuse.loops.accumulate import Accumulator, merge_lanes, publish, state_o
 from meshfuse.loops.ir import Array, Value
 from meshfuse.loops.points import Point
 from meshfuse.loops.row_passes import Pass, passes_of
+from meshfuse.loops.scans import Scanner, lane_by_lane
 from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.planning.measures import worth_keeping
+from meshfuse.targets.cpu.scans import along_vectors
 from meshfuse.targets.cpu.schedules import CHUNK, Columns, Rows
 from meshfuse.targets.cpu.walks import RUN_PREFETCH, Run, part_of, prefetch, task_at, tasks
 
@@ -45,7 +47,7 @@ def _batch_for(one: Pass) -> int:
     return max((_BATCH if len(reduction.dtypes) == 1 else 2 * _BATCH for reduction in one.reductions), default=1)
 
 
-def _one_row(
+def one_row(
     code: CpuCode,
     kernel: Kernel,
     schedule: Rows,
@@ -63,6 +65,8 @@ def _one_row(
             Accumulator(code, reduction, code.lanes, wide=_is_long(length, _NARROW_SUMS))
             for reduction in one.reductions
         ]
+        scanner = Scanner(code, one, along_vectors)
+        scanner.clear()
         for total in totals:
             total.clear()
         for run in _runs_of_row(code, kernel, row, piece, schedule.peels):
@@ -70,6 +74,7 @@ def _one_row(
                 for point, slot in batch:
                     needed = [scalar for scalar in kept if scalar in one.scalars]
                     point.values.update({s: code.get(kept[s], slot) for s in needed if s in computed})
+                    scanner.visit([point])
                     for scalar in (scalar for scalar in needed if scalar not in computed):
                         code.set(kept[scalar], point.value(scalar), slot)
                     if number == 0:
@@ -96,7 +101,7 @@ def _prefetch_next_row(kernel: Kernel, point: Point) -> None:
 def rows(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
     pieces = piece_axis(schedule.pieces or 1)
     with tasks(code, (*kernel.parallel, pieces)) as (row, numbers):
-        _one_row(code, kernel, schedule, row, (numbers[pieces], pieces.extent) if schedule.pieces else None)
+        one_row(code, kernel, schedule, row, (numbers[pieces], pieces.extent) if schedule.pieces else None)
 
 
 def rows_and_columns(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
@@ -111,7 +116,7 @@ def rows_and_columns(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
             for total in columns:
                 total.clear(slot)
         with code.loop(*part_of(code, extent_of(kernel.parallel), (numbers[carriers], carriers.extent))) as number:
-            _one_row(code, kernel, schedule, task_at(carrier, kernel.parallel, number)[0], None, columns)
+            one_row(code, kernel, schedule, task_at(carrier, kernel.parallel, number)[0], None, columns)
         for ((point, slot),) in run.batches(1):
             for total in columns:
                 publish(point, total.reduction, total.get(slot))
@@ -120,18 +125,21 @@ def rows_and_columns(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
 
 def columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
     *outer, inner = kernel.parallel
-    pieces, tiles = piece_axis(schedule.pieces or 1), Axis("tile", ceil_div(inner.extent, code.processor.column_tile))
-    length, slots = extent_of(kernel.reduced), _slots(code, inner.extent, code.processor.column_tile)
+    width = schedule.width or code.processor.column_tile
+    pieces, tiles = piece_axis(schedule.pieces or 1), Axis("tile", ceil_div(inner.extent, width))
+    length, slots = extent_of(kernel.reduced), _slots(code, inner.extent, width)
     batch = 2 * _BATCH if _is_long(length, 2 * _BATCH - 1) else 1
     totals = {r: Accumulator(code, r, code.lanes, slots, wide=_is_long(length, 256)) for r in kernel.reductions}
     with tasks(code, (*outer, tiles, pieces)) as (task, numbers):
-        run = Run(task, [inner], (numbers[tiles], code.processor.column_tile))
+        run = Run(task, [inner], (numbers[tiles], width))
         first, last = part_of(code, length, (numbers[pieces], pieces.extent) if schedule.pieces else None)
         middle = first + (last - first).map(P.maximum, 0) / batch * batch
         done: list[Accumulator] = []
         for one in passes_of(kernel):
             running = [totals[reduction] for reduction in one.reductions]
+            scanner = Scanner(code, one, lane_by_lane, code.lanes, slots)
             with code.loop(0, run.count) as slot:
+                scanner.clear(slot)
                 for total in running:
                     total.clear(slot)
             for start, stop, size in (
@@ -141,6 +149,7 @@ def columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
                     for ((column, slot),) in run.batches(1):
                         _publish_all(column, done, slot)
                         points = [task_at(column, kernel.reduced, number + ahead)[0] for ahead in range(size)]
+                        scanner.visit(points, slot)
                         one.visit(points)
                         for total in running:
                             total.add(state_of(total.reduction, points, across_lanes=False), slot)

@@ -56,6 +56,7 @@ class Columns:
     """A thread owns a tile of neighbouring rows, and walks down them together."""
 
     pieces: Size | None = None
+    width: int | None = None  # of a tile, if it is narrower than the cache allows
 
     def __str__(self) -> str:
         return "columns, one thread to a tile" + (f", cut into {self.pieces} pieces" if self.pieces else "")
@@ -95,4 +96,27 @@ class FewQueries:
         )
 
 
-Schedule = Map | Tiles | Rows | Columns | Skinny | FewQueries
+@dataclass(frozen=True)
+class Network:
+    """A thread sorts the keys of a row on its stack. Both lengths are powers of two, and whole vectors."""
+
+    capacity: int
+    kept: int
+    room: int  # as for `Rows`, while the keys are made
+
+    def __str__(self) -> str:
+        return f"a sorting network that keeps {self.kept} of {self.capacity} keys, one thread to a row"
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """A thread owns some of an accumulation's places, and merges the values for them one after another."""
+
+    has_vectors: bool
+    ranges: Size  # of the index; the thread of each looks at every value, and skips those of the others
+
+    def __str__(self) -> str:
+        return "an accumulation in turn" + f", over {self.ranges} ranges of the target" * (self.ranges != 1)
+
+
+Schedule = Map | Tiles | Rows | Columns | Skinny | FewQueries | Network | InTurn

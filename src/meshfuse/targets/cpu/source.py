@@ -7,11 +7,11 @@ import torch
 from meshfuse.kernel.ir import Kernel
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
-from meshfuse.targets.cpu import attention, maps, products, reductions
+from meshfuse.targets.cpu import attention, maps, products, reductions, scatters, selection
 from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.machine import Processor
 from meshfuse.targets.cpu.printer import Printer, element_type
-from meshfuse.targets.cpu.schedules import Columns, FewQueries, Map, Rows, Schedule, Skinny, Tiles
+from meshfuse.targets.cpu.schedules import Columns, FewQueries, InTurn, Map, Network, Rows, Schedule, Skinny, Tiles
 from meshfuse.targets.target import Source, Variant
 
 OPENMP = {
@@ -97,6 +97,10 @@ def _generate(code: CpuCode, kernel: Kernel, schedule: Schedule) -> None:
             products.skinny(code, kernel, schedule)
         case FewQueries():
             attention.few_queries(code, kernel, schedule)
+        case Network():
+            selection.select(code, kernel, schedule)
+        case InTurn():
+            scatters.in_turn(code, kernel, schedule)
         case Map():
             maps.flat(code, kernel, schedule)
         case Tiles():

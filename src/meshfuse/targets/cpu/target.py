@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import torch
 
+from meshfuse.graph.ir import BAD_INDEX
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import BAD_INDEX, Buffer, axes_of
+from meshfuse.kernel.scalars import Buffer, axes_of
 from meshfuse.targets.cpu.machine import Cpu, Processor, host_processor
 from meshfuse.targets.cpu.native import link_symbol, load_module
 from meshfuse.targets.cpu.planning import CpuPlanner
@@ -34,6 +35,7 @@ class CpuTarget:
     plans_for_threads = True
     starts_early = False
     most_queries = 4
+    sorts_scatters = False
 
     @classmethod
     def of_host(cls) -> Self:

@@ -7,15 +7,18 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.arithmetic import HALF_DTYPES
+from meshfuse.graph.combiners import Simple
 from meshfuse.graph.primitives import Primitive
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger, product, unflatten
 from meshfuse.kernel.ir import Kernel
-from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.products import has_products
+from meshfuse.kernel.scalars import Buffer, Load
 from meshfuse.loops.builder import Code
 from meshfuse.loops.ir import (
     Among,
     AnyInWarp,
     Array,
+    Atomic,
     Barrier,
     Element,
     Exchange,
@@ -31,6 +34,7 @@ from meshfuse.loops.narrow import overflowing, through_float32
 from meshfuse.loops.points import Point
 from meshfuse.targets.cuda.bit_fields import BitFields
 from meshfuse.targets.cuda.machine import Gpu
+from meshfuse.targets.cuda.nearby import NearbyLoads
 from meshfuse.targets.cuda.printer import type_of
 
 _FIRST_WITH_FLOAT8 = 89
@@ -55,6 +59,8 @@ class CudaCode(Code):
         self.read_once: set[Buffer] = set()  # a schedule names those that it reads only once
         self._words: dict[Value, Value] = {}  # the words that a vector was read as
         self._fields = BitFields(self, has_float8_casts=gpu.architecture >= _FIRST_WITH_FLOAT8)
+        self._nearby = None if has_products(kernel) else NearbyLoads(kernel)
+        self.is_atomic = False  # whether a schedule lets several threads accumulate in one place
         self.shared_bytes: Size = 0
         self.peak_shared_bytes: Size = 0
         self.x, self.y, self.block = (
@@ -71,11 +77,20 @@ class CudaCode(Code):
         return result
 
     def read(self, place: Place, lanes: int) -> Value:
-        dtype, is_whole = place.buffer.dtype, place.is_aligned and (place.mask is None or place.mask.lanes == 1)
+        dtype = place.buffer.dtype
         is_in_words = lanes * dtype.itemsize in (4, 8, 16) and dtype.itemsize <= 4 and dtype != torch.bool
-        if place.buffer not in self.read_once or not is_whole or not is_in_words:
+        if place.buffer not in self.read_once or not place.is_one_vector or not is_in_words:
             return super().read(place, lanes)
         return self.from_words(self._read(ReadOnce, place, torch.uint32, lanes * dtype.itemsize // 4), dtype)
+
+    def read_nearby(self, point: Point, load: Load, place: Place, guard: Value | None) -> Value | None:
+        return self._nearby.read(point, load, guard) if self._nearby else None
+
+    def accumulate(self, place: Place, value: Value, combiner: Simple) -> None:
+        if self.is_atomic:
+            self.emit(Atomic(place, value, combiner.primitive))
+        else:
+            super().accumulate(place, value, combiner)
 
     def words_of(self, vector: Value) -> Value | None:
         """The words that a vector was read as. Holding those takes no instruction, and so does not wait for them."""
@@ -148,9 +163,9 @@ class CudaCode(Code):
         self.emit(MultiplyTiles(result, sums, tuple(top), tuple(bottom), tuple(right), columns))
         return result
 
-    def exchange(self, value: Value, distance: int) -> Value:
+    def exchange(self, value: Value, distance: Value | int) -> Value:
         result = self.fresh(value.dtype)
-        self.emit(Exchange(result, value, distance))
+        self.emit(Exchange(result, value, distance if isinstance(distance, Value) else self.constant(distance)))
         return result
 
     def get_from_block(self, array: Array, index: Value, block: Value) -> Value:

@@ -106,6 +106,13 @@ __device__ inline void read_words_once(unsigned* w, const void* address) {
 }
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+__device__ inline void atomic_add(int* place, int value) { atomicAdd(place, value); }
+__device__ inline void atomic_add(long long* place, long long value) { atomicAdd((unsigned long long*)place, value); }
+template <class T>
+__device__ inline void atomic_maximum(T* place, T value) { atomicMax(place, value); }
+template <class T>
+__device__ inline void atomic_minimum(T* place, T value) { atomicMin(place, value); }
+
 extern __shared__ __align__(16) char shared_memory[];
 
 // A kernel may be launched before the one ahead of it has ended, which hides the gap between the two.

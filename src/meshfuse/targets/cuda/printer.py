@@ -17,6 +17,7 @@ from meshfuse.loops.ir import (
     Among,
     AnyInWarp,
     Array,
+    Atomic,
     Barrier,
     Compute,
     Element,
@@ -191,7 +192,8 @@ class _Printer:
                 picked = self.lane(source, at) if source else "l"
                 yield f"{declared}; LANES({result.lanes}) {result.name}.set(l, {picked});"
             case Shuffle(result, sources, chosen):
-                lanes = (self.lane(sources[at // result.lanes], str(at % result.lanes)) for at in chosen)
+                every_lane = [self.lane(source, str(lane)) for source in sources for lane in range(source.lanes)]
+                lanes = map(every_lane.__getitem__, chosen)
                 yield f"{declared}; " + " ".join(f"{result.name}.set({n}, {lane});" for n, lane in enumerate(lanes))
             case Native(result, template, operands):
                 yield f"const {declared} = {template.format(*map(self.whole, operands))};"
@@ -214,13 +216,16 @@ class _Printer:
             case Barrier(among):
                 yield "__syncthreads();" if among is Among.BLOCK else "cluster_arrive(); cluster_wait();"
             case Exchange(_, value, distance):
-                yield f"const {declared} = shuffle_xor({self.whole(value)}, {distance});"
+                yield f"const {declared} = shuffle_xor({self.whole(value)}, {self.whole(distance)});"
             case GetFromBlock(_, array, index, block):
                 yield f"const {declared} = read_from_block(&{self.element(array, index)}, {self.whole(block)});"
             case Read(result, place):
                 yield self.read(declared, result, place)
             case Write(place, value):
                 yield self.write(place, value)
+            case Atomic(place, value, primitive):
+                guard = "" if place.mask is None else f"if ({self.whole(place.mask)}) "
+                yield f"{guard}atomic_{primitive}(&{self.address(place, 1, '')}, {self.whole(value)});"
             case Get(result, array, index):
                 yield f"const {declared} = {self.element(array, index)};"
             case Set(array, index, value):
@@ -262,7 +267,7 @@ class _Printer:
         return text if inside is None else f"({self.whole(inside)} ? {text} : 0)"
 
     def is_one_access(self, place: Place, lanes: int) -> bool:
-        return lanes == 1 or (place.is_aligned and (place.mask is None or place.mask.lanes == 1))
+        return lanes == 1 or place.is_one_vector
 
     def address(self, place: Place, lanes: int, qualifier: str) -> str:
         buffer, offset = place.buffer, place.offset

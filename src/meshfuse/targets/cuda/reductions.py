@@ -25,13 +25,13 @@ from meshfuse.targets.cuda.threads import States, across_cluster, across_team, d
 from meshfuse.targets.cuda.walks import Kept, Walk, passes_in_loops, passes_in_registers
 
 
-def _row_point(code: CudaCode, kernel: Kernel, number: Value, is_inside: bool, counters: Mapping[Axis, Value]) -> Point:
+def row_point(code: CudaCode, kernel: Kernel, number: Value, is_inside: bool, counters: Mapping[Axis, Value]) -> Point:
     row = Axis("row", extent_of(kernel.parallel))
     guard = None if is_inside else number < code.size(row.extent)
     return Point(code, counters=counters).at(positions_at(row, kernel.parallel), {row: number}, 1, guard)
 
 
-def _store_rows(code: CudaCode, kernel: Kernel, row: Point, is_writer: Value) -> None:
+def store_rows(code: CudaCode, kernel: Kernel, row: Point, is_writer: Value) -> None:
     with code.when(is_writer):
         row.at({}, {}).store(kernel.row_stores)
 
@@ -41,7 +41,7 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
     group, rank = code.split_block(spread)
     number = group if schedule.rows_per_block == 1 else stepped(code.y, group, code.size(schedule.rows_per_block))
     counters = {**(bound or {}), piece_axis(schedule.pieces or 1): rank}
-    row = _row_point(code, kernel, number, rows % schedule.rows_per_block == 0, counters)
+    row = row_point(code, kernel, number, rows % schedule.rows_per_block == 0, counters)
     member = stepped(code.x, rank, code.size(schedule.team))
     walk = Walk(kernel, row, schedule.lanes, member, schedule.team * spread, schedule.peels)
 
@@ -58,7 +58,7 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
                 _prefetch(code, kernel, walk.point(item, False))
         kept = Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.residence is Residence.SHARED else None)
         passes_in_loops(code, walk, schedule.unroll, kept, True, combine)
-    _store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
+    store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:
         code.barrier(Among.CLUSTER)  # the others may still be reading our shared memory
     blocks = ceil_div(rows, schedule.rows_per_block) * spread
@@ -100,7 +100,7 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
         for point, item in zip(points, totals):
             for total in item:
                 total.add(state_of(total.reduction, [point], across_lanes=False))
-        _store_rows(code, kernel, walk.row, code.x.equals(0))
+        store_rows(code, kernel, walk.row, code.x.equals(0))
 
     for point, item in zip(carried.walk(0, is_inside=True).all_points(carried.items), totals):
         with code.borrowing_shared():
@@ -204,5 +204,5 @@ def columns(code: CudaCode, kernel: Kernel, schedule: Columns) -> Geometry:
         passes_in_registers(walk, walk.last_points(0, schedule.unroll), False, combine)
     else:
         passes_in_loops(code, walk, schedule.unroll, Kept(code, (), None), False, combine)
-    _store_rows(code, kernel, row, code.y.equals(0))
+    store_rows(code, kernel, row, code.y.equals(0))
     return Geometry(tiles * pieces, schedule.across, schedule.down, 1, schedule.blocks_per_sm, BLOCK)

@@ -148,7 +148,33 @@ class FewQueries:
         return ", ".join(words)
 
 
-Schedule = Map | Tiles | SharedTiles | Rows | Columns | Skinny | FewQueries
+@dataclass(frozen=True)
+class Network:
+    """A team of threads sorts the keys of a row in registers. All the numbers are powers of two."""
+
+    lanes: int
+    held: int  # keys in each thread
+    team: int
+    kept: int
+    rows_per_block: int
+    result_lanes: int
+
+    def __str__(self) -> str:
+        return f"a sorting network that keeps {self.kept} of {self.held * self.team} keys, {self.team} threads to a row"
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """A thread owns some of an accumulation's places, and merges the values for them one after another."""
+
+    lanes: int
+    is_atomic: bool = False  # integers merge in any order, so there is a thread for each value instead
+
+    def __str__(self) -> str:
+        return "an accumulation by integer atomics" if self.is_atomic else "an accumulation in turn"
+
+
+Schedule = Map | Tiles | SharedTiles | Rows | Columns | Skinny | FewQueries | Network | InTurn
 
 
 @dataclass(frozen=True)

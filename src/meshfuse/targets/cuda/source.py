@@ -13,7 +13,7 @@ from meshfuse.kernel.scalars import Buffer
 from meshfuse.loops.ir import WaitForPrevious
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
-from meshfuse.targets.cuda import attention, maps, products, reductions
+from meshfuse.targets.cuda import attention, maps, products, reductions, scatters, selection
 from meshfuse.targets.cuda.code import CudaCode
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
@@ -21,7 +21,9 @@ from meshfuse.targets.cuda.schedules import (
     Columns,
     FewQueries,
     Geometry,
+    InTurn,
     Map,
+    Network,
     Rows,
     Schedule,
     SharedTiles,
@@ -65,6 +67,10 @@ def _generate(code: CudaCode, kernel: Kernel, schedule: Schedule) -> Geometry:
     match schedule:
         case Map():
             return maps.flat(code, kernel, schedule)
+        case Network():
+            return selection.select(code, kernel, schedule)
+        case InTurn():
+            return scatters.in_turn(code, kernel, schedule)
         case Tiles():
             return maps.tiles(code, kernel, schedule)
         case SharedTiles():

@@ -27,6 +27,7 @@ class CudaTarget:
     alignment = matmul_alignment = VECTOR_BYTES
     plans_for_threads = False
     most_queries = 16
+    sorts_scatters = True
 
     @classmethod
     def of_device(cls, device: torch.device) -> Self:

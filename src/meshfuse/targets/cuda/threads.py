@@ -1,12 +1,14 @@
-"""The ways that CUDA threads combine their states: in a warp, a block or a cluster."""
+"""The ways that CUDA threads combine or scan their states: in a warp, a block or a cluster."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
-from meshfuse.graph.combiners import Simple
+from meshfuse.graph.combiners import Combiner, Simple
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.scalars import Reduction
 from meshfuse.loops.accumulate import State, choose, identity_of
 from meshfuse.loops.ir import Among, Array, Value
+from meshfuse.loops.networks import halvings
 from meshfuse.targets.cuda.code import CudaCode
 from meshfuse.targets.cuda.machine import LARGEST_CLUSTER, WARP
 from meshfuse.targets.cuda.schedules import LARGEST_TEAM
@@ -71,6 +73,53 @@ def across_team(code: CudaCode, states: States, team: Size, parity: Value | None
             theirs = choose(is_present, tuple(code.get(array, slot) for array in arrays[reduction]), identity)
             _set_all(code, results, {reduction: _across_lanes(code, reduction, theirs, code.constant(most), most)})
     return {reduction: tuple(map(code.get, arrays)) for reduction, arrays in results.items()}
+
+
+def scan_across_team(
+    code: CudaCode, team: int, combiner: Combiner, carry: State, states: Sequence[State]
+) -> tuple[list[State], State]:
+    """Along threadIdx.x. Each of `states` is one vector of every thread, and the team's next vectors come after."""
+    lanes = states[0][0].lanes
+    by_lane = [[tuple(code.lanes_of(part, lane, 1) for part in state) for lane in range(lanes)] for state in states]
+    within = [list(itertools.accumulate(vector, combiner.merge)) for vector in by_lane]
+    in_warp = [_scan_across_lanes(code, combiner, vector[-1], min(team, WARP)) for vector in within]
+    warp_totals = _of_every_warp(code, [total for _, total in in_warp], team)
+    results = []
+    for vector, (before, _), totals in zip(within, in_warp, warp_totals):
+        start = carry
+        for warp, total in enumerate(totals):
+            start = choose((code.x >> 5).equals(warp), carry, start) if warp else start
+            carry = combiner.merge(carry, total)
+        joined = tuple(code.shuffle(parts, tuple(range(lanes))) if lanes > 1 else parts[0] for parts in zip(*vector))
+        results.append(combiner.merge(combiner.merge(start, before), joined))
+    return results, carry
+
+
+def _scan_across_lanes(code: CudaCode, combiner: Combiner, state: State, width: int) -> tuple[State, State]:
+    """Among each `width` neighbouring threads of a warp: the state of those before ours, and of them all."""
+    before = identity_of(code, combiner, [part.dtype for part in state])
+    for distance in halvings(width // 2)[::-1]:
+        other, is_high = tuple(code.exchange(part, distance) for part in state), (code.x & distance).differs(0)
+        before = choose(is_high, combiner.merge(other, before), before)
+        ordered = (choose(is_high, other, state), choose(is_high, state, other))
+        state = combiner.merge(*((state, other) if isinstance(combiner, Simple) else ordered))
+    return before, state
+
+
+def _of_every_warp(code: CudaCode, states: Sequence[State], team: int) -> list[list[State]]:
+    """For each of a warp's states, that of every warp of its team."""
+    if team <= WARP:
+        return [[state] for state in states]
+    first = code.y * (team // WARP)
+    arrays = [[code.shared(part.dtype, 1, _MOST_WARPS) for part in state] for state in states]
+    with code.when((code.x & (WARP - 1)).equals(0)):
+        for array, part in zip(itertools.chain(*arrays), itertools.chain(*states)):
+            code.set(array, part, first + (code.x >> 5))
+    code.barrier()
+    warps = [first + warp for warp in range(team // WARP)]
+    found = [[tuple(code.get(array, warp) for array in parts) for warp in warps] for parts in arrays]
+    code.barrier()  # the next turn of a loop writes them again
+    return found
 
 
 def _set_all(code: CudaCode, arrays: Mapping[Reduction, Sequence[Array]], states: States) -> None:

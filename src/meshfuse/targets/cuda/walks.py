@@ -1,18 +1,20 @@
 """One thread's part of a row, and the passes that it makes over it."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from meshfuse.graph import primitives as P
-from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
+from meshfuse.graph.symbolic import Axis, Size, ceil_div, hint, larger
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Scalar
 from meshfuse.loops.accumulate import Accumulator, publish, state_of
 from meshfuse.loops.ir import Array, Value, all_of
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import Pass, passes_of
+from meshfuse.loops.scans import Scanner, lane_by_lane
 from meshfuse.targets.cuda.code import CudaCode, stepped
 from meshfuse.targets.cuda.schedules import Rows
-from meshfuse.targets.cuda.threads import States
+from meshfuse.targets.cuda.threads import States, scan_across_team
 
 
 class Walk:
@@ -55,6 +57,15 @@ class Walk:
             self.row.at({self.kernel.axes[-1]: element}, {element: number}, 1, number < self.row.index(self.length))
         ]
 
+    def scanner(self, one: Pass, across_lanes: bool) -> Scanner:
+        """Along a row a team shares a scan. Down columns, each thread walks its own."""
+        code = self.row.code
+        assert isinstance(code, CudaCode)
+        scan = functools.partial(scan_across_team, code, hint(self.stride)) if across_lanes else lane_by_lane
+        scanner = Scanner(code, one, scan, 1 if across_lanes else self.row.lanes)
+        scanner.clear()
+        return scanner
+
     def all_points(self, items: int) -> list[Point]:
         """The thread's whole part of a row that fits its registers."""
         return self.last_points(0, items) + self.edges()
@@ -68,8 +79,10 @@ class Walk:
         left = ceil_div(self.most, self.stride) - whole * unroll
         if left != 0:
             first = self.row.index(whole * unroll)
+            # A scan has barriers in here, so its whole team goes in or stays out.
+            member = code.constant(0) if self.kernel.prefixes else self.member
             with code.when(
-                None if isinstance(left, int) else stepped(self.member, first, self.row.index(self.stride)) < self.count
+                None if isinstance(left, int) else stepped(member, first, self.row.index(self.stride)) < self.count
             ):
                 yield self.last_points(whole * unroll, left if isinstance(left, int) else unroll), first
 
@@ -84,7 +97,7 @@ class Kept:
             self.arrays = {s: code.shared(s.dtype, schedule.lanes, schedule.items * schedule.team) for s in scalars}
         self.filled: set[Scalar] = set()
 
-    def around(self, one: Pass, points: Sequence[Point], first: Value) -> None:
+    def around(self, one: Pass, scanner: Scanner, points: Sequence[Point], first: Value) -> None:
         """Visit `points`, with what earlier passes kept, and keep what later ones need."""
         code = self.code
         slots = [stepped(code.x, first + number, code.size(self.team)) for number in range(len(points))]
@@ -94,6 +107,7 @@ class Kept:
                 point.values[scalar] = code.get(
                     self.arrays[scalar], slot.map(P.minimum, last[0]) if point.guards else slot
                 )
+        scanner.visit(points)
         one.visit(points)
         for point, slot in zip(points, slots):
             fresh = [scalar for scalar in self.arrays if scalar not in self.filled and scalar in one.scalars]
@@ -111,8 +125,9 @@ def passes_in_loops(
         totals = [Accumulator(code, reduction, 1 if across_lanes else walk.row.lanes) for reduction in one.reductions]
         for total in totals:
             total.clear()
+        scanner = walk.scanner(one, across_lanes)
         for points, first in walk.batches(unroll):
-            kept.around(one, points, first)
+            kept.around(one, scanner, points, first)
             for total in totals:
                 total.add(state_of(total.reduction, points, across_lanes))
         if edges := walk.edges():
@@ -130,6 +145,7 @@ def passes_in_registers(
     for point in points:
         point.read_ahead([load for load in walk.kernel.dominant_accesses if isinstance(load, Load)])
     for one in passes_of(walk.kernel):
+        walk.scanner(one, across_lanes).visit(points)
         one.visit(points)
         for reduction, state in combine({r: state_of(r, points, across_lanes) for r in one.reductions}).items():
             publish(walk.row, reduction, state)

@@ -8,11 +8,12 @@ from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import Kernel, stride_along
 from meshfuse.kernel.products import Product
 from meshfuse.kernel.scalars import Load, axes_of
+from meshfuse.kernel.selection import Selection
 from meshfuse.kernel.split import tabulate
 from meshfuse.loops.row_passes import merge_passes
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
 from meshfuse.targets.cpu.planning import attention as attending
-from meshfuse.targets.cpu.planning import columns, maps, products, rows, rows_and_columns
+from meshfuse.targets.cpu.planning import columns, maps, ordered, products, rows, rows_and_columns
 from meshfuse.targets.cpu.planning.measures import WORK_PER_THREAD, fills_vectors_along_rows
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -50,6 +51,21 @@ class CpuPlanner(Planner):
 
     def rows_and_columns(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         return rows_and_columns.candidates(self, self.cpu, kernel, plan)
+
+    def scans(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.scans(self.cpu, kernel, plan)
+
+    def scanned_piece(self, kernel: Kernel, plan: Plan) -> int | None:
+        return ordered.scanned_piece(self.cpu, kernel, plan)
+
+    def selection(self, selection: Selection, plan: Plan) -> Iterator[Plan]:
+        return ordered.selection(self.cpu, selection, plan)
+
+    def segments(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.segments(kernel, plan)
+
+    def accumulation(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.accumulation(self.cpu, kernel, plan)
 
 
 def _axes_to_tabulate(kernel: Kernel, plan: Plan) -> tuple[Axis, ...]:

@@ -3,6 +3,7 @@
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.ir import Kernel, Store, extent_of
 from meshfuse.kernel.scalars import Apply, Scalar
+from meshfuse.kernel.selection import Selection
 from meshfuse.loops.row_passes import cost_of, handed_on
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
 from meshfuse.targets.plan import Plan
@@ -12,13 +13,19 @@ PEELED_ROW = 2048  # elements of a row that repay a masked vector at each end
 WORK_PER_THREAD = 100_000  # element-instructions that repay waking a thread
 SHORTEST_VECTOR = 6  # elements; a vector along fewer would be mostly empty
 WORTH_KEEPING = 10  # instructions that cost more than storing a value and loading it again
+SORTING_COST = 60  # instructions for each key
 TASKS_PER_THREAD = 4  # with as many, an uneven last task hardly matters
 
 
 def threads_for(kernel: Kernel, *plans: Plan) -> int:
     """How many threads the kernel has work for."""
     cost = 2 * len(kernel.accesses) + sum(s.primitive.cost for s in kernel.scalars if isinstance(s, Apply) and s.axes)
-    return max(sum(plan.extent(kernel.axes) for plan in plans) * cost // WORK_PER_THREAD, 1)
+    elements = sum(plan.extent(kernel.axes) for plan in plans)
+    if kernel.rankings:
+        elements, cost = plans[0].extent(Selection(kernel).source.axes), cost + SORTING_COST
+    elif kernel.segments:
+        elements += plans[0].extent((*kernel.inner_axes, *kernel.axes[1:]))
+    return max(elements * cost // WORK_PER_THREAD, 1)
 
 
 def is_tiny(extent: Size) -> bool:

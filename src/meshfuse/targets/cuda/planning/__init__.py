@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshfuse.kernel.attention import Attending
+from meshfuse.kernel.axes import has_small_windows
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.products import Product
+from meshfuse.kernel.selection import Selection
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning import attention as attending
-from meshfuse.targets.cuda.planning import columns, maps, products, rows, rows_and_columns
+from meshfuse.targets.cuda.planning import columns, maps, ordered, products, rows, rows_and_columns
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -22,7 +24,7 @@ class CudaPlanner(Planner):
 
     def unrolled(self, kernel: Kernel) -> Kernel:
         is_one_vector = has_whole_vectors(kernel) and extent_of(kernel.axes[-1:]) in _ROWS_OF_ONE_VECTOR
-        return kernel if is_one_vector else super().unrolled(kernel)
+        return kernel if is_one_vector and not has_small_windows(kernel) else super().unrolled(kernel)
 
     def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
         return products.candidates(self, self.gpu, product, plan)
@@ -41,3 +43,18 @@ class CudaPlanner(Planner):
 
     def rows_and_columns(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         return rows_and_columns.candidates(self, self.gpu, kernel, plan)
+
+    def scans(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.scans(self.gpu, kernel, plan)
+
+    def scanned_piece(self, kernel: Kernel, plan: Plan) -> int | None:
+        return ordered.scanned_piece(self.gpu, kernel, plan)
+
+    def selection(self, selection: Selection, plan: Plan) -> Iterator[Plan]:
+        return ordered.selection(self.gpu, selection, plan)
+
+    def segments(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.segments(kernel, plan)
+
+    def accumulation(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return ordered.accumulation(kernel, plan)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import ceil_div
+from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import extent_of
 from meshfuse.kernel.split import split_outermost
 from meshfuse.targets.cuda.machine import LINES, Gpu
-from meshfuse.targets.cuda.planning.measures import power_of_two
 from meshfuse.targets.cuda.schedules import FewQueries
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner

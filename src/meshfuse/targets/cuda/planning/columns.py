@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import Size, ceil_div
+from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.positions import dividing
@@ -14,7 +14,6 @@ from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
     loaded_bytes,
-    power_of_two,
     state_bytes,
     unroll_for,
     widest_lanes,

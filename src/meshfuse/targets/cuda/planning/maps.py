@@ -1,14 +1,15 @@
 """Schedules for kernels that reduce nothing."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from meshfuse.graph.symbolic import ceil_div, hint, is_multiple
+from meshfuse.graph.symbolic import ceil_div, hint, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
-from meshfuse.kernel.scalars import axes_of
+from meshfuse.kernel.scalars import axes_of, looked_up_in
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.machine import WARP, Gpu
-from meshfuse.targets.cuda.planning.measures import BYTES_PER_BLOCK, element_bytes, power_of_two, widest_lanes
+from meshfuse.targets.cuda.planning.measures import BYTES_PER_BLOCK, element_bytes, widest_lanes
 from meshfuse.targets.cuda.schedules import BLOCK, Map, SharedTiles, Tiles
 from meshfuse.targets.plan import Plan
 
@@ -18,6 +19,7 @@ SHARED_TILE = 64  # elements to a side, so that a line of it is a whole line of 
 MOST_STAGED_BYTES = 16  # for each element, with which that square still fits shared memory
 SELDOM_CROSSED_ROW = 2 * WARP  # vectors; most warps then have no vector that crosses into the next row
 LONG_ROW = 8 * BLOCK  # vectors; most blocks then have none
+GATHERED_LANES = 4  # with more, a warp's gather would touch many lines of the cache
 MANY_BLOCKS = 16  # for each SM, so that halving their number leaves none idle
 
 
@@ -29,6 +31,17 @@ def _stored_lanes(kernel: Kernel, lanes: int) -> int:
         if stride_along(store, inner) == 1:
             start = store.offset - (flat_position(kernel.axes) if is_dense else inner)
             lanes = dividing(lanes if is_dense else dividing(lanes, inner.extent), start)
+    return lanes
+
+
+def _tapped_lanes(kernel: Kernel, lanes: int) -> int:
+    """The widest vector that suits a window's taps. Only those within a row, and not looked up, are pooled."""
+    inner, loads = kernel.axes[-1], [load for load in kernel.loads if kernel.axes[-1] in load.axes]
+    for buffer, count in Counter(load.buffer for load in loads if load in kernel.dominant_accesses).items():
+        if count > 1:
+            indices = [index for load in loads if load.buffer == buffer for index in looked_up_in(load.offset)]
+            is_gathered = any(inner in index.value.axes for index in indices)
+            lanes = dividing(min(lanes, GATHERED_LANES) if is_gathered else lanes, inner.extent)
     return lanes
 
 
@@ -53,7 +66,7 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
 
 def _flat(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map]:
     lanes, inner = widest_lanes(kernel), kernel.axes[-1].extent
-    stored = _stored_lanes(kernel, lanes)
+    stored = _tapped_lanes(kernel, _stored_lanes(kernel, lanes))
     if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= SELDOM_CROSSED_ROW * stored:
         # Two vectors share the work of finding their row. They end in the next more often, unless rows are long.
         unroll = 2 if hint(inner) >= LONG_ROW * stored else 1

@@ -1,6 +1,6 @@
 """What all the heuristics ask about a kernel, and the numbers that they share."""
 
-from meshfuse.graph.symbolic import ceil_div, is_multiple
+from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Load, Reduction
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP
@@ -17,10 +17,6 @@ def widest_lanes(kernel: Kernel) -> int:
     """The narrowest tensor gets 16-byte accesses, as long as the widest needs no more than two."""
     sizes = [access.buffer.dtype.itemsize for access in kernel.dominant_accesses]
     return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes), 16 if max(sizes) == 1 else 8)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
 
 
 def loaded_bytes(kernel: Kernel) -> int:

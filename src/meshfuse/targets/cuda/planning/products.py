@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import ceil_div
+from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.products import Product, as_product, pairs_of, store_activations
 from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.split import split_outermost
 from meshfuse.targets.cuda.fragments import lanes_along
 from meshfuse.targets.cuda.machine import LINES, QUARTERS, RUN, Gpu
-from meshfuse.targets.cuda.planning.measures import merging_bytes, power_of_two
+from meshfuse.targets.cuda.planning.measures import merging_bytes
 from meshfuse.targets.cuda.prologue import pitch_of
 from meshfuse.targets.cuda.schedules import Skinny
 from meshfuse.targets.plan import Plan

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import ceil_div, is_multiple
+from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.positions import dividing
@@ -19,7 +19,6 @@ from meshfuse.targets.cuda.planning.measures import (
     in_flight,
     loads_per_vector,
     merging_bytes,
-    power_of_two,
     team_for,
     unroll_for,
     widest_lanes,
@@ -43,11 +42,11 @@ CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
     if schedule := _staged(kernel):
         yield plan.then(kernel, schedule)
-    if schedule := _in_registers(gpu, kernel, plan):
+    if schedule := in_registers(gpu, kernel, plan):
         tuned = ("rows_per_block", "team") if kernel.parallel else ("team",)
         yield plan.then(kernel, schedule, () if has_fixed_rows(kernel) else tuned)
     kernel = merge_passes(kernel)
-    if schedule := _in_shared_memory(gpu, kernel, plan):
+    if schedule := in_shared_memory(gpu, kernel, plan):
         yield plan.then(kernel, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
     yield from _read_again(planner, gpu, kernel, plan, may_split)
 
@@ -83,7 +82,7 @@ def _staged(kernel: Kernel) -> Rows | None:
     return Rows(lanes, Residence.REGISTERS, team, ceil_div(length // lanes, team), rows, staged_lanes=widest)
 
 
-def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
+def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
     most, is_fixed = in_flight(lanes), has_fixed_rows(kernel)
@@ -113,12 +112,12 @@ def _in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     return Rows(lanes, Residence.REGISTERS, team, items, rows_per_block, peels)
 
 
-def _in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
+def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
     vector_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel)) * lanes
     cluster = power_of_two(ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
-    largest = gpu.largest_cluster
+    largest = 1 if kernel.prefixes else gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or not vectors or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
         return None
     cluster = min(cluster, largest)
@@ -148,6 +147,6 @@ def _row_lanes(kernel: Kernel) -> tuple[int, bool]:
     lanes, inner, leading = widest_lanes(kernel), kernel.axes[-1], kernel.leading_access
     is_aligned = leading is None or (is_multiple(inner.extent, lanes) and is_multiple(leading.offset - inner, lanes))
     is_long = not isinstance(inner.extent, int) or inner.extent >= SHORTEST_PEELED_ROW * lanes
-    if not is_aligned and is_long and len(kernel.reduced) == 1:
+    if not is_aligned and is_long and len(kernel.reduced) == 1 and not kernel.prefixes:  # the ends would come last
         return lanes, True
     return dividing(lanes, inner.extent), False

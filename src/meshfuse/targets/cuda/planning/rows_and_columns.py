@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from meshfuse.graph.symbolic import ceil_div
+from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
 from meshfuse.loops.positions import dividing
@@ -10,7 +10,6 @@ from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
     has_fixed_rows,
-    power_of_two,
     state_bytes,
     team_for,
     widest_lanes,
