@@ -12,6 +12,7 @@ from meshfuse.fusion.steps import Fusion
 from meshfuse.fusion.sweep import fuse
 from meshfuse.fusion.temporaries import free_temporaries_early
 from meshfuse.graph.ir import Graph, Node
+from meshfuse.graph.ops.control import control_flow_of
 from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.verify import verify
 from meshfuse.host import ir as host
@@ -120,9 +121,7 @@ def compile_graph(
     passes = Passes(observe)
     passes.accept("graph", graph)
 
-    graph = passes.run(adopt_functional_collectives, graph)
-    graph = passes.run(simplify, graph)
-    graph = passes.run(form_stream_loops, graph)
+    graph = _prepare(passes, graph)
     graph = passes.run(fuse_all_reduces, graph, targets)
 
     fusion = _fuse(passes, graph, targets, limits)
@@ -140,8 +139,15 @@ def compile_graph(
     return Program(program, kernels, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 
+def _prepare(passes: Passes, graph: Graph) -> Graph:
+    """The passes that the graph and each body of control flow start with."""
+    graph = passes.run(adopt_functional_collectives, graph)
+    graph = passes.run(simplify, graph)
+    return passes.run(form_stream_loops, graph)
+
+
 def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fusion:
-    """The passes that the graph and the body of each loop go through on their own."""
+    """The passes that the graph and each body in it go through on their own."""
     graph = passes.run(choose_implementations, graph, targets, limits)
     graph = passes.run(sort_scatters, graph, targets)
     graph = passes.run(pad_matmuls, graph, targets)
@@ -152,5 +158,8 @@ def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fus
     fusion = passes.run(fuse, graph)
     fusion = passes.run(free_temporaries_early, fusion)
     fusion = passes.run(start_collectives_early, fusion)
-    bodies = {loop: _fuse(passes, loop.body, targets, limits) for loop in map(loop_of, graph.nodes) if loop}
+
+    bodies = {loop.body: _fuse(passes, loop.body, targets, limits) for loop in map(loop_of, graph.nodes) if loop}
+    for body in (body for flow in map(control_flow_of, graph.nodes) if flow for body in flow.bodies):
+        bodies[body] = _fuse(passes, _prepare(passes, body), targets, limits)
     return replace(fusion, bodies=bodies)

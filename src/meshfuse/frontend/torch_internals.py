@@ -17,6 +17,7 @@ from torch._functorch._aot_autograd.schemas import MutationType, OutputType, Vie
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.effects import with_effects
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -56,6 +57,7 @@ __all__ = [
     "ViewAndMutationMeta",
     "aot_config",
     "aot_module_simplified",
+    "associative_scan_op",
     "core_aten_decompositions",
     "flatten_graph_inputs",
     "get_decompositions",
@@ -318,3 +320,10 @@ def is_cast_by_autocast(aten_name: str, device: torch.device) -> bool:
     if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
         return False
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_name}", f"Autocast{device.type.upper()}")
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, fake_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For the symbolic sizes of the current tracing context."""
+    from torch._inductor import standalone_compile  # importing it takes a second
+
+    return standalone_compile(module, list(fake_inputs), dynamic_shapes="from_tracing_context")

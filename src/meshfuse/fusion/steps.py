@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from meshfuse.graph.ir import Graph, Node, Origin
-from meshfuse.graph.ops.loop import Loop
 from meshfuse.kernel.ir import Launchable
 from meshfuse.kernel.lower import Placed
 from meshfuse.kernel.scalars import Buffer
@@ -29,7 +28,7 @@ class Fusion:
     placed: Mapping[Node, Placed]
     owners: Mapping[Buffer, Node]  # the node that allocates each buffer's memory, or receives it
     origins: Mapping[Node, Sequence[Origin]]  # for each root, what was inlined into it
-    bodies: Mapping[Loop, Fusion] = field(default_factory=dict)
+    bodies: Mapping[Graph, Fusion] = field(default_factory=dict)  # of its loops and its control flow
 
     def __str__(self) -> str:
         return "\n".join(str(step.kernel or step.nodes[0].origin.op) for step in self.steps)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -329,3 +330,45 @@ EXP_SUM_OF_VALUES = ExpSumOfValues("exp_sum_of_values")
 # Where a mask hides a whole row, softmax gives NaN, and scaled_dot_product_attention gives 0.
 ATTEND = SoftAverageOfValues("attend", math.nan)
 ATTEND_OR_ZERO = SoftAverageOfValues("attend_or_zero", 0.0)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Makes one value of a formula: a primitive of earlier values, by their numbers, or else a constant."""
+
+    dtype: torch.dtype
+    primitive: Primitive | None = None
+    operands: tuple[int, ...] = ()
+    constant: str = ""  # as Python writes it, since NaN equals nothing and -0.0 equals 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Formulas(Combiner):
+    """A user's associative function. It has no known identity, so a state's last part says whether it has a value.
+
+    Values are numbered from the left state's parts, through the right's, to those of the instructions.
+    """
+
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    commutes = False
+    name = "formulas"
+
+    def identity(self, dtypes: Dtypes) -> tuple[Number, ...]:
+        return (0,) * len(dtypes)
+
+    def merge(self, left: State[V], right: State[V]) -> State[V]:
+        (*lefts, has_left), (*rights, has_right) = left, right
+        values = [*lefts, *rights]
+        for each in self.instructions:
+            operands = [values[number] for number in each.operands]
+            if each.primitive is None:
+                number = float(each.constant) if each.dtype.is_floating_point else int(each.constant)
+                values.append(lefts[0].to(each.dtype).filled(number))
+            else:
+                values.append(operands[-1].apply(each.primitive, *operands, dtype=each.dtype))
+        parts = zip(self.results, lefts, rights)
+        return *(values[n].where(has_left, b).where(has_right, a) for n, a, b in parts), has_left | has_right
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formulas, (self.instructions, self.results)

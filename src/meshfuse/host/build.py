@@ -16,11 +16,13 @@ from meshfuse.graph.layout import layout_of
 from meshfuse.graph.ops import call as calls
 from meshfuse.graph.ops import loop as loops
 from meshfuse.graph.ops.collective import Collective
+from meshfuse.graph.ops.control import ControlFlow
 from meshfuse.graph.symbolic import Expr
 from meshfuse.host.ir import (
     Allocate,
     Call,
     Communicate,
+    Function,
     HostProgram,
     Launch,
     Loop,
@@ -81,10 +83,14 @@ class _HostBuilder:
             if isinstance(node.op, Compound) and node.op.role is not Role.OURS
         }
 
-    def build(self) -> HostProgram:
+    def build(self, checks_strides: bool = False) -> HostProgram:
         inputs = self.fusion.graph.inputs
         self.names.update({node: f"{self.prefix}arg{number}" for number, node in enumerate(inputs)})
         self.sizes.learn_from((node, self.names[node]) for node in inputs)
+        for node in inputs if checks_strides else ():
+            if isinstance(node.op, graph.Input) and node.op.strides and self.users[node]:
+                self.sizes.require(node.op.strides)
+                self.statements.append(Restride(self.names[node], node.op.strides))
         for step in self.fusion.steps:
             self._step(step)
         returned = [
@@ -110,6 +116,9 @@ class _HostBuilder:
                 self._communicate(node, collective)
             case loops.Loop() as loop:
                 self._loop(node, loop)
+            case ControlFlow() as flow:
+                functions = [Ref(self._function(body)) for body in flow.bodies]
+                self._call(node, flow.with_functions(functions), functions)
             case calls.RunByPyTorch() as op:
                 self._call(node, op.as_call(node.inputs))
             case _:
@@ -202,22 +211,32 @@ class _HostBuilder:
             if isinstance(kind, loops.Carried):
                 self.names[result] = self._name(node.inputs[kind.initial])
         wholes = [self._name(whole) for whole in (*self.users[node], *node.inputs)]
-        chunks = self.bodies[loop].graph.inputs
+        body = self.bodies[loop.body]
+        chunks = body.graph.inputs
         arguments = tuple(
-            Ref(whole) if offset is None else Ref(whole, (chunk.shape, self.bodies[loop].placed[chunk].strides, offset))
+            Ref(whole) if offset is None else Ref(whole, (chunk.shape, body.placed[chunk].strides, offset))
             for whole, chunk, offset in zip(wholes, chunks, loop.offsets)
         )
         unfilled = [chunk for chunk, kind in zip(chunks, loop.results) if isinstance(kind, loops.Sliced)]
-        inner = _HostBuilder(self.bodies[loop], unfilled)
-        inner.prefix, inner.kernels, inner.launch_numbers = f"{self.prefix}chunk_", self.kernels, self.launch_numbers
         in_views = [size for ref in arguments if ref.view for size in (*ref.view[0], *ref.view[1], ref.view[2])]
         self.sizes.bound |= set(loop.chunks.symbols)
         self.sizes.require([loop.chunks.extent, *in_views])
-        inner.sizes.bound = set(self.sizes.bound)
-        body = replace(inner.build(), kernels=())
-        self.statements.append(Loop(body, arguments, loop.chunks, loop.device, node.origin))
+        inner = self._inside(body, "chunk_", unfilled).build()
+        self.statements.append(Loop(replace(inner, kernels=()), arguments, loop.chunks, loop.device, node.origin))
 
-    def _call(self, node: Node, call: calls.Call) -> None:
+    def _function(self, body: graph.Graph) -> str:
+        name = f"{self.prefix}body{len(self.statements)}"
+        inner = self._inside(self.bodies[body], f"body{len(self.statements)}_").build(checks_strides=True)
+        self.statements.append(Function(name, replace(inner, kernels=())))
+        return name
+
+    def _inside(self, body: Fusion, prefix: str, unfilled: Collection[Node] = ()) -> "_HostBuilder":
+        inner = _HostBuilder(body, unfilled)
+        inner.prefix, inner.kernels, inner.launch_numbers = self.prefix + prefix, self.kernels, self.launch_numbers
+        inner.sizes.bound = set(self.sizes.bound)
+        return inner
+
+    def _call(self, node: Node, call: calls.Call, functions: Sequence[Ref] = ()) -> None:
         operands = tuple(self._ref(operand) for operand in node.inputs)
 
         def resolved(argument: Any) -> Any:
@@ -234,7 +253,7 @@ class _HostBuilder:
         if results and (destination := self.destinations.get(product := results[0][0])):
             out = self._ref(destination if destination.shape == product.shape else product)
             kwargs, operands = {**kwargs, "out": out}, (*operands, out)
-        name = self._fresh_name(node)
+        name, operands = self._fresh_name(node), (*operands, *functions)
         self.statements.append(Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates))
         for result, op in results:
             if op.path:

@@ -17,6 +17,7 @@ from meshfuse.host.ir import (
     Call,
     Communicate,
     Free,
+    Function,
     HostProgram,
     Launch,
     Loop,
@@ -95,6 +96,10 @@ class _Emitter:
                 yield f"{work}.wait()"
             case Loop():
                 yield from self.loop(statement)
+            case Function(name, body):
+                self.names.update(body.constants)
+                yield f"def {name}({', '.join(body.arguments)}):"
+                yield from (f"    {line}" for inner in body.statements for line in self.lines(inner))
             case Free(names):
                 yield f"del {', '.join(names)}"
             case Return(values):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from meshfuse.graph.ir import Role
-from meshfuse.host.ir import Call, Communicate, HostProgram, Loop, Statement
+from meshfuse.host.ir import Call, Communicate, Function, HostProgram, Loop, Statement
 
 
 def copy_expiring_terms(program: HostProgram) -> HostProgram:
@@ -25,4 +25,4 @@ def copy_expiring_terms(program: HostProgram) -> HostProgram:
 def _may_communicate(statement: Statement) -> bool:
     if isinstance(statement, Call):
         return statement.role is not Role.OURS and not str(statement.target).startswith("aten.")
-    return isinstance(statement, Communicate | Loop)
+    return isinstance(statement, Communicate | Loop | Function)

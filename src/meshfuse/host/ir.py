@@ -214,6 +214,18 @@ class Loop(Statement):
 
 
 @dataclass(frozen=True)
+class Function(Statement):
+    """Defines a body of control flow, for the call that follows to run."""
+
+    name: str
+    body: HostProgram  # it launches the outer program's kernels, and sees its sizes
+
+    @property
+    def defines(self) -> list[str]:
+        return [self.name]
+
+
+@dataclass(frozen=True)
 class Free(Statement):
     names: tuple[str, ...]
 
@@ -245,17 +257,18 @@ class HostProgram:
 
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Every statement, those inside loops included."""
+    """Every statement, those inside loops and functions included."""
     for statement in statements:
         yield statement
-        if isinstance(statement, Loop):
+        if isinstance(statement, Loop | Function):
             yield from walk(statement.body.statements)
 
 
 def in_every_block(transform: Callable[[HostProgram], HostProgram], program: HostProgram) -> HostProgram:
-    """Applies a pass to the body of each loop, and to the program around them."""
+    """Applies a pass to the body of each loop and function, and to the program around them."""
     statements = (
-        replace(s, body=in_every_block(transform, s.body)) if isinstance(s, Loop) else s for s in program.statements
+        replace(s, body=in_every_block(transform, s.body)) if isinstance(s, Loop | Function) else s
+        for s in program.statements
     )
     return transform(replace(program, statements=tuple(statements)))
 
@@ -309,7 +322,7 @@ def verify(program: HostProgram) -> HostProgram:
             raise AssertionError(f"{statement} uses {sorted(missing)}, which are freed or not yet defined")
         if early := in_flight.read_by(statement):
             raise AssertionError(f"{statement} uses {early}, which a collective is still to fill")
-        if isinstance(statement, Loop):
+        if isinstance(statement, Loop | Function):
             verify(statement.body)
         in_flight.follow(statement)
         live.update(statement.defines)

@@ -3,11 +3,15 @@
 from dataclasses import replace
 
 from meshfuse.graph.ir import Origin, Role
-from meshfuse.host.ir import WAIT_TENSOR, Call, HostProgram, InFlight, Ref, Restride, Statement
+from meshfuse.host.ir import WAIT_TENSOR, Call, HostProgram, InFlight, Ref, Restride, Statement, in_every_block
 
 
 def wait_for_library_collectives(program: HostProgram) -> HostProgram:
     """The program's own `wait_tensor` is not enough: a copy to other strides comes before it, and a kernel may."""
+    return in_every_block(_with_waits, program)
+
+
+def _with_waits(program: HostProgram) -> HostProgram:
     statements: list[Statement] = []
     in_flight = InFlight()
     for statement in program.statements:

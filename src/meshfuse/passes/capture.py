@@ -2,8 +2,9 @@
 
 import torch
 
-from meshfuse.graph.ir import Compound, Graph, Input, Result, Role, Write
+from meshfuse.graph.ir import Compound, Graph, Input, Node, Result, Role, Write
 from meshfuse.graph.ops.call import Call
+from meshfuse.graph.ops.control import ControlFlow, control_flow_of
 from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.symbolic import leaves_of
 
@@ -22,6 +23,8 @@ def capture_obstacle(graph: Graph) -> str | None:
             return f"the size of the result of {node.origin.op} depends on data"
         if (loop := loop_of(node)) and (obstacle := capture_obstacle(loop.body)):
             return obstacle
+        if (flow := control_flow_of(node)) and (obstacle := _obstacle_in(flow, node)):
+            return obstacle
         if isinstance(node.op, Call) and node.op.role is not Role.OURS:
             tags = getattr(node.op.target, "tags", _SYNCHRONIZING_TAGS)
             if any(tag in tags for tag in _SYNCHRONIZING_TAGS) and node.origin.op != "aten.index.Tensor":
@@ -36,6 +39,12 @@ def capture_obstacle(graph: Graph) -> str | None:
         if node.type and node.device.type != "cuda" and not (is_plumbing and isinstance(node.op, Input | Result)):
             return f"it uses a tensor on the {node.device.type.upper()}"
     return None
+
+
+def _obstacle_in(flow: ControlFlow, node: Node) -> str | None:
+    if flow.waits_for_device:
+        return f"{node.origin.op} may wait for the device"
+    return next(filter(None, map(capture_obstacle, flow.bodies)), None)
 
 
 def mutated_inputs(graph: Graph) -> list[int]:

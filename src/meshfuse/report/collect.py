@@ -7,7 +7,7 @@ from typing import Any
 
 from meshfuse.graph.ir import Origin, Role
 from meshfuse.graph.symbolic import Size, hint
-from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Op, Ref, Statement, Take
+from meshfuse.host.ir import Call, Communicate, Function, HostProgram, Launch, Loop, Op, Ref, Statement, Take
 from meshfuse.report.steps import Boundary, CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
 from meshfuse.report.traffic import kernel_bytes
 from meshfuse.targets.launch import Launchers
@@ -34,6 +34,7 @@ class _Collector:
         self.uncredited_bytes = dict(eager_bytes)
         self.sources = [each.source for each in launchers]
         self.steps: list[Step] = []
+        self.in_control_flow: set[int] = set()  # the steps of the bodies that have ended
         self.launch_steps: list[int] = []  # the number of each launch's step
         self.writers: dict[str, set[int]] = defaultdict(set)  # by the name of a tensor; its views share the set
 
@@ -48,6 +49,11 @@ class _Collector:
                     self._communicate(statement, chunks)
                 case Take(name, source):
                     self.writers[name] = set(self.writers[source])
+                case Function(name, body):
+                    first = len(self.steps) + 1
+                    self.visit(body.statements, chunks)
+                    self.in_control_flow.update(range(first, len(self.steps) + 1))
+                    self.writers[name] = self._writers_of(body.statements[-1].reads)
                 case Loop(body, arguments):
                     for chunk, whole in zip(body.arguments, arguments):
                         self.writers[chunk] = self.writers[whole.name]
@@ -125,21 +131,21 @@ class _Collector:
     ) -> None:
         """`refusals` are fusion's own reasons for keeping this kernel apart from earlier ones."""
         boundaries = tuple(
-            Boundary(
-                earlier, refusals.get(earlier) or _why_never_tried(self.steps[earlier - 1], kind, fields["chunks"])
-            )
+            Boundary(earlier, refusals.get(earlier) or self._why_never_tried(earlier, kind, fields["chunks"]))
             for earlier in sorted(self._writers_of(reads))
         )
         self.steps.append(kind(number=len(self.steps) + 1, boundaries=boundaries, **fields))
         for name in writes:
             self.writers[name].add(len(self.steps))
 
-
-def _why_never_tried(earlier: Step, kind: type[Step], chunks: int | None) -> str:
-    if isinstance(earlier, CollectiveStep) and earlier.is_fused and kind is KernelStep:
-        return "this kernel finishes the collective, by reading every rank's part"
-    if reason := _NEVER_FUSED.get(type(earlier)) or _NEVER_FUSED.get(kind):
-        return reason
-    if earlier.chunks or chunks:
-        return "a stream's loop begins or ends between them"
-    return "a later step has written to the same tensor"
+    def _why_never_tried(self, number: int, kind: type[Step], chunks: int | None) -> str:
+        earlier = self.steps[number - 1]
+        if isinstance(earlier, CollectiveStep) and earlier.is_fused and kind is KernelStep:
+            return "this kernel finishes the collective, by reading every rank's part"
+        if reason := _NEVER_FUSED.get(type(earlier)) or _NEVER_FUSED.get(kind):
+            return reason
+        if earlier.chunks or chunks:
+            return "a stream's loop begins or ends between them"
+        if number in self.in_control_flow:
+            return "a branch or a loop ends between them"
+        return "a later step has written to the same tensor"

@@ -22,6 +22,7 @@ from meshfuse.graph.ir import (
     View,
     Write,
 )
+from meshfuse.graph.ops.control import control_flow_of
 from meshfuse.graph.ops.loop import loop_of
 from meshfuse.graph.symbolic import Size, bounds, evaluate, hint
 from meshfuse.kernel.ir import Access, Launchable, extent_of
@@ -65,6 +66,8 @@ def eager_bytes(graph: Graph) -> Counter[Origin]:
             stored.update(map(_value_of, node.inputs))
         if loop := loop_of(node):
             moved.update({origin: count * loop.chunks.most for origin, count in eager_bytes(loop.body).items()})
+        for body in flow.bodies if (flow := control_flow_of(node)) else ():
+            moved.update(eager_bytes(body))
         if isinstance(node.op, Write):
             stored.add(_value_of(node))
         for operand, elements in _reads(node):

@@ -3,6 +3,7 @@
 from meshfuse.frontend.aten import (  # noqa: F401
     activations,
     arithmetic,
+    associative,
     bags,
     bits,
     casts,

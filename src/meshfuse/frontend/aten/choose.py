@@ -10,7 +10,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 
 from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE, Dtypes, overflows
 from meshfuse.frontend.aten.rules import CPU, RULES, aten, known_equal
-from meshfuse.frontend.torch_internals import OpOverload
+from meshfuse.frontend.torch_internals import HigherOrderOperator, OpOverload
 from meshfuse.targets import generates_for
 
 _READ_NO_ELEMENTS = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
@@ -19,8 +19,22 @@ _UNDECLARED_ALIASES = (aten._unsafe_view.default, torch.ops._c10d_functional.wai
 
 
 def example_of(argument: Any) -> Any:
-    """An argument with each node replaced by the fake value that it had when traced."""
-    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+    """An argument with each node replaced by the fake value that it had when traced, or by the graph that it names."""
+    return fx.node.map_arg(argument, _example_of_node)
+
+
+def _example_of_node(node: fx.Node) -> Any:
+    if node.op == "get_attr":
+        attribute = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        if isinstance(attribute, fx.GraphModule):
+            return attribute
+    return node.meta.get("val")
+
+
+def results_of(output: fx.Node) -> Any:
+    """The condition of a loop returns its one result bare."""
+    results = output.args[0]
+    return results if isinstance(results, list | tuple) else () if results is None else (results,)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -100,7 +114,7 @@ def _has_overflowing_number(node: fx.Node) -> bool:
 
 
 def has_rule(node: fx.Node) -> bool:
-    rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
+    rule = RULES.get(node.target) if isinstance(node.target, OpOverload | HigherOrderOperator) else None
     if rule is None or not _kernels_can_take(node, rule.dtypes):
         return False
     if node.meta.get("unbacked_bindings") and not rule.reveals_its_size:
@@ -128,8 +142,7 @@ class Choices:
     def _views_of_updates(self, output: fx.Node) -> Iterator[tuple[int, tuple[fx.Node, list[fx.Node]]]]:
         """The results that are views of an input's new value, each with that update and the views that lead to it."""
         updates = {update.args[1]: update for update in self.updates}
-        results: Any = output.args[0] or ()
-        for number, (node, role) in enumerate(zip(results, output.meta.get("desc", ()))):
+        for number, (node, role) in enumerate(zip(results_of(output), output.meta.get("desc", ()))):
             views: list[fx.Node] = []
             while node not in updates and self._is_our_view(node):
                 views.insert(0, node)

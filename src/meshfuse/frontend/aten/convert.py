@@ -17,10 +17,13 @@ from meshfuse.frontend.aten.choose import (
     may_alias,
     mutates,
     reads_a_float_argument,
+    results_of,
     reveals_a_size,
     tensors_in,
 )
 from meshfuse.frontend.aten.compounds import compound_for
+from meshfuse.frontend.aten.control import bodies_of, driver_of
+from meshfuse.frontend.aten.flex_attention import FlexAttention, is_fused_by_pytorch, operands_of
 from meshfuse.frontend.aten.rules import CPU, RULES, HostNumber, Site, aten
 from meshfuse.frontend.aten.sizes import SizeConverter
 from meshfuse.frontend.lines import origin_in
@@ -46,15 +49,17 @@ from meshfuse.graph.ir import (
 )
 from meshfuse.graph.layout import dense_strides, layout_of
 from meshfuse.graph.ops.call import Call, Operand
+from meshfuse.graph.ops.control import ControlFlow
 from meshfuse.graph.ops.matmul import Matmul
 from meshfuse.graph.overwritten import overwritten
+from meshfuse.runtime.control import scan
 
 _SEEDS_PER_DRAW = 256
 
 
 def to_graph(module: fx.GraphModule, on_mesh: bool = False) -> Graph:
     """Ops on a device that has no target stay calls into PyTorch, except on a mesh, which needs to see into them."""
-    return _Converter(module, Choices(module.graph, on_mesh)).convert()
+    return _Converter(module, on_mesh, SizeConverter()).convert()
 
 
 def _origins(nodes: Iterable[fx.Node]) -> Iterator[Origin]:
@@ -81,15 +86,14 @@ class _Operands(list[Node]):
 
 
 class _Converter:
-    def __init__(self, module: fx.GraphModule, choices: Choices) -> None:
-        self.module = module
+    def __init__(self, module: fx.GraphModule, on_mesh: bool, sizes: SizeConverter) -> None:
+        self.module, self.on_mesh, self.sizes = module, on_mesh, sizes
         self.builder = Builder()
-        self.sizes = SizeConverter()
         self.values: dict[fx.Node, Any] = {}
         self.updates: list[Update] = []
         self.input_count = 0
         self.seeds: dict[torch.device, list[Tensor]] = {}
-        self.choices = choices
+        self.choices = Choices(module.graph, on_mesh)
         self.seeds_to_draw = sum(seeded.is_random(node.target) for node in self.choices.generated)
 
     def convert(self) -> Graph:
@@ -101,7 +105,7 @@ class _Converter:
             except Exception as error:
                 error.origin = self.builder.origin  # type: ignore[attr-defined]
                 raise
-        outputs = [self._output(result) for result in output.args[0] or ()]
+        outputs = [self._output(result) for result in results_of(output)]
         for number, (update, views) in self.choices.views_of_updates.items():
             outputs[number] = self._in_updated_input(update, views)
         return _without_unused_products(self.builder.finish(outputs, self.updates))
@@ -114,6 +118,8 @@ class _Converter:
             return self._in_memory(Input(self._strides(example), self.input_count - 1, value), [], example)
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.module)
+            if isinstance(constant, fx.GraphModule):
+                return constant
             return self._in_memory(Constant(self._strides(constant), constant), [], constant)
         if isinstance(example, torch.SymInt) and self.sizes.knows(example):
             return self.sizes.size(example)
@@ -197,11 +203,19 @@ class _Converter:
 
     def _add_call(self, node: fx.Node) -> Node:
         operands = _Operands()
+        if is_fused_by_pytorch(node):
+            args = tuple(operands.refer(self.values[operand]) for operand in operands_of(node))
+            return self.builder.add(Call(FlexAttention(node), args, {}, role=Role.LIBRARY), operands, None)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: operands.refer(self.values[operand]))
         is_listed = any(operand.type for operand in operands) or bool(list(tensors_in(example_of(node))))
         is_listed = is_listed and not reads_a_float_argument(node)
         # A kernel may use the size without reading the result, so none may move up past this call either.
         is_barrier = mutates(node) or reveals_a_size(node)
+        if driver := driver_of(node):
+            bodies = tuple(_Converter(body, self.on_mesh, self.sizes.inside()).convert() for body in bodies_of(node))
+            others = tuple(argument for argument in args if not isinstance(argument, fx.GraphModule))
+            call = Call(driver, others, {}, mutates=is_barrier, role=Role.OURS)
+            return self.builder.add(ControlFlow(call, bodies, driver is not scan, is_barrier), operands, None)
         role = Role.FALLBACK if is_listed else Role.OURS
         call = Call(node.target, args, dict(kwargs), may_alias(node), is_barrier, role)
         return self.builder.add(compound_for(call, operands), operands, None)

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE, Dtypes, promoted
-from meshfuse.frontend.torch_internals import OpOverload
+from meshfuse.frontend.torch_internals import HigherOrderOperator, OpOverload
 from meshfuse.graph.arithmetic import HALF_DTYPES, Number, compute_dtype
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.ir import Shape, TensorType
@@ -125,7 +125,7 @@ class Rule:
     reveals_its_size: bool  # the size of its result depends on data, and the rule has the host read it
 
 
-RULES: dict[OpOverload, Rule] = {}
+RULES: dict[OpOverload | HigherOrderOperator, Rule] = {}
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
@@ -141,7 +141,7 @@ def lowers(
 
     def register(lower: Lowering) -> Lowering:
         for op in ops:
-            for overload in [op] if isinstance(op, OpOverload) else _functional_overloads(op):
+            for overload in [op] if isinstance(op, OpOverload | HigherOrderOperator) else _functional_overloads(op):
                 RULES[overload] = Rule(
                     lower, when, STORABLE if is_view else dtypes, is_view, converts_numbers, reveals_its_size
                 )

@@ -15,6 +15,12 @@ class SizeConverter:
     def __init__(self) -> None:
         self._converted: dict[sympy.Expr, Size] = {}
 
+    def inside(self) -> "SizeConverter":
+        """For a body of control flow, which knows these sizes, and keeps its own to itself."""
+        inner = SizeConverter()
+        inner._converted = dict(self._converted)
+        return inner
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(1 if _may_have_broadcast(extent) else self.size(extent) for extent in tensor.shape)
 

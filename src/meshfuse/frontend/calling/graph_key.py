@@ -36,7 +36,14 @@ _LIBRARIES = ("torch", "_operator", "math", "builtins")
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _NAMESPACES = ("aten", "prims")
 # These hold nothing but their subgraphs.
-_HIGHER_ORDER_OPS = ("autograd_function_apply", "tag_activation_checkpoint")
+_HIGHER_ORDER_OPS = (
+    "autograd_function_apply",
+    "tag_activation_checkpoint",
+    "cond",
+    "while_loop",
+    "scan",
+    "associative_scan",
+)
 
 
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> str | None:

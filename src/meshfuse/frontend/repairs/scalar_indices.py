@@ -18,10 +18,14 @@ from meshfuse.frontend.torch_internals import count_writes, is_traced, pytree, s
 
 def look_up_scalar_indices(root: fx.GraphModule) -> None:
     """Rewrite a Dynamo graph so that its 0-dim indices go through a `ScalarIndexing`."""
-    for module in root.modules():
-        if isinstance(module, fx.GraphModule) and (lookups := [*filter(_can_be_looked_up, module.graph.nodes)]):
-            _rewrite(module.graph, lookups)
-            module.recompile()
+    if lookups := [*filter(_can_be_looked_up, root.graph.nodes)]:
+        _rewrite(root.graph, lookups)
+        root.recompile()
+    for node in root.graph.find_nodes(op="get_attr"):
+        body = operator.attrgetter(str(node.target))(root)
+        # In the functions that `flex_attention` takes, a 0-dim index stands for all positions at once.
+        if isinstance(body, fx.GraphModule) and not any("flex_attention" in str(user.target) for user in node.users):
+            look_up_scalar_indices(body)
 
 
 def with_first_slices(target: Any, args: Sequence[Any]) -> Sequence[Any]:

@@ -1,11 +1,16 @@
 """Functions traced in place of torch's own, whose traces accept bad classes, give other values or are slow."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import _reduction, functional
 
 from meshfuse.frontend.aten.checks import checked
+from meshfuse.frontend.repairs.associative_scan import associative_scan
 from meshfuse.frontend.repairs.interpolation import interpolate
+from meshfuse.frontend.torch_internals import associative_scan_op
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -34,8 +39,9 @@ def multilabel_margin_loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-STAND_INS = {
+STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.one_hot: one_hot,
     functional.multilabel_margin_loss: multilabel_margin_loss,
     functional.interpolate: interpolate,
+    associative_scan_op: associative_scan,
 }
