@@ -44,7 +44,7 @@ def test_bodies_are_kernels(target, function, requires_grad):
 
 @pytest.mark.parametrize("function", [branches, counted, recurrent])
 def test_any_size(function):
-    compiled = torch.compile(function, backend="meshfuse", dynamic=True, fullgraph=True)
+    compiled = torch.compile(function, backend=meshfuse.backend, dynamic=True, fullgraph=True)
     for rows, width in ((6, 5), (70, 9), (3, 4)):
         x, weight = torch.rand(rows, width), torch.randn(width, width) / 4
         torch.testing.assert_close(compiled(x, weight), function(x, weight), rtol=1e-4, atol=1e-4)

@@ -68,6 +68,19 @@ def test_in_place_touches_only_its_rows(target, count):
 
 
 @on_targets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("places", [lambda i, j: i * 4 + j, lambda i, j: i // 4 + j * 0], ids=["overlap", "repeat"])
+def test_computed_indices_may_collide_too(target, places, dtype):
+    def add_frames(frames):
+        frame, sample = (torch.arange(extent, device=frames.device) for extent in frames.shape)
+        return frames.new_zeros(48).scatter_add(0, places(frame[:, None], sample).flatten(), frames.flatten())
+
+    frames = whole(2, 8, dtype=dtype)
+    (*_, kernel) = check(target, add_frames, frames, exact=True).kernels
+    assert target == "cpu" or ("atomic" in kernel.text if dtype == torch.int64 else "< 16;" in kernel.text)
+
+
+@on_targets
 def test_in_place_reads_its_own_old_rows(target):
     check(target, lambda x, index: x.index_add_(0, index, x.flip(0)), whole(9, 4), indices(9, 9), exact=True)
 
@@ -124,7 +137,8 @@ def test_weighted_bags(target):
 @on_targets
 @pytest.mark.parametrize("count, ends", [(500, (-2, 2)), (500, (0, 0)), (70_000, (-3, 3))])
 def test_a_histogram(target, count, ends):
-    check(target, lambda x: torch.histc(x, 6, *ends), whole(count), exact=True)
+    report = check(target, lambda x: torch.histc(x, 6, *ends), whole(count), exact=True)
+    assert target == "cpu" or any("atomic" in kernel.text for kernel in report.kernels)
 
 
 @on_targets
@@ -160,7 +174,7 @@ def test_bad_offsets_and_negative_counts_raise():
 def test_sums_repeat_bit_for_bit_at_any_size(target):
     device = device_of(target)
     with generating_for(target):
-        add = torch.compile(lambda x, index, values: x.index_add(0, index, values), backend="meshfuse", dynamic=True)
+        add = torch.compile(lambda x, index, values: x.index_add(0, index, values), backend=meshfuse.backend, dynamic=True)
         for count in (3, 3000):
             arguments = [x.to(device) for x in (torch.zeros(9, 4), skewed(9, count), torch.randn(count, 4))]
             assert torch.equal(add(*arguments), add(*arguments))

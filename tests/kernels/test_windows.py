@@ -16,6 +16,13 @@ def image(*shape, channels_last=False, dtype=torch.float32):
     return x.contiguous(memory_format=layout).requires_grad_()
 
 
+def padded_average(x, *args, **options):
+    """Eager's channels-last gradient on CUDA overlooks the padding, so there it pools a contiguous copy."""
+    if torch.compiler.is_compiling() or not x.is_cuda or x.is_contiguous():
+        return F.avg_pool2d(x, *args, **options)
+    return F.avg_pool2d(x.contiguous(), *args, **options).contiguous(memory_format=torch.channels_last)
+
+
 PLANES = {
     "max": lambda x: F.max_pool2d(x.relu(), 3, 2, 1),
     "max with indices": lambda x: F.max_pool2d(x, (2, 3), 1, 1, dilation=(1, 2), ceil_mode=True, return_indices=True),
@@ -23,8 +30,8 @@ PLANES = {
     "large max": lambda x: F.max_pool2d(x, 7, 1, 3),
     "adaptive max": lambda x: F.adaptive_max_pool2d(x, (5, 20), return_indices=True),
     "average": lambda x: F.avg_pool2d(F.silu(x), 2),
-    "average of the inside": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
-    "average with padding": lambda x: F.avg_pool2d(x, (4, 3), (3, 2), 1, ceil_mode=True),
+    "average of the inside": lambda x: padded_average(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "average with padding": lambda x: padded_average(x, (4, 3), (3, 2), 1, ceil_mode=True),
     "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (5, 4)),
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "nearest to a size": lambda x: F.interpolate(x, (7, 37), mode="nearest-exact"),
@@ -114,7 +121,7 @@ def test_neighbouring_taps_are_read_as_vectors():
 @pytest.mark.parametrize("name", ["max", "adaptive average", "bilinear", "bilinear at the corners", "reflected"])
 def test_any_size(target, name):
     with generating_for(target):
-        compiled = torch.compile(PLANES[name], backend="meshfuse", dynamic=True, fullgraph=True)
+        compiled = torch.compile(PLANES[name], backend=meshfuse.backend, dynamic=True, fullgraph=True)
         for shape in ((2, 3, 9, 14), (3, 2, 16, 11)):
             x = image(*shape).to(device_of(target))
             results = [function(x) for function in (compiled, PLANES[name])]

@@ -200,7 +200,8 @@ class _Lowering:
 def _as_index(element: Scalar, extent: Size, bounds: _Bounds, mask: Scalar) -> tuple[Size, Scalar]:
     """An index that is always in range, and whether it is the element's."""
     if isinstance(element, Position) and is_within(element.index, extent):
-        return element.index, TRUE
+        # An accumulation takes the axes that its offset names to lead to different places, which `i // 2` does not.
+        return LookedUp(element, extent) if bounds is _Bounds.LEFT_OUT else element.index, TRUE
     if bounds is _Bounds.KNOWN:
         return LookedUp(element.where(mask, 0), extent), TRUE
     limit: Scalar = Position(extent)

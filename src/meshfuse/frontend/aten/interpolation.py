@@ -38,7 +38,9 @@ def _interpolate(
     align_corners: bool | None,
     antialias: bool,
 ) -> torch.Tensor:
-    return functional.interpolate(x, size, scales, mode, align_corners, antialias=antialias)
+    result = functional.interpolate(x, size, scales, mode, align_corners, antialias=antialias)
+    # That is eager's layout, which torch's fake op drops on CUDA if there are few channels.
+    return result.contiguous(memory_format=suggest_memory_format(x))
 
 
 def _gradient(

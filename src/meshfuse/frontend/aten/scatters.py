@@ -142,18 +142,15 @@ def count_of_bins(least: torch.Tensor, most: torch.Tensor, at_least: int) -> int
 
 
 def _can_bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> bool:
-    is_weighted_alike = weights is None or (weights.dim() == 1 and guard_or_false(weights.shape[0] == x.shape[0]))
     is_filled = x.dim() == 1 and guard_or_false(x.numel() > 0) and x.dtype in INTEGERS
-    return is_filled and is_weighted_alike and guard_or_false(minlength >= 0)
+    return is_filled and weights is None and guard_or_false(minlength >= 0)
 
 
 @lowers(aten.bincount.default, when=_can_bincount, reveals_its_size=True)
-def bincount(site: Site, x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> Tensor:
+def bincount(site: Site, x: Tensor, weights: None = None, minlength: Size = 0) -> Tensor:
     """The host reads the largest element, as eager's does, to learn how long the result is."""
     (length,), x = site.shape, x.to(torch.int64)
     ends = [x.reduce(combiner, [0]).stored().node for combiner in (MIN, MAX)]
     measure = Call(count_of_bins, (CallOperand(0), CallOperand(1), minlength), {}, mutates=True, role=Role.OURS)
     site.builder.add(Result((), (), length), [site.builder.add(measure, ends, None)], None)
-    if weights is None:
-        return occurrences(x, length)
-    return accumulated(SUM, site.builder.full(0, site.type), [looked_up(0, length)], weights, x)
+    return occurrences(x, length)

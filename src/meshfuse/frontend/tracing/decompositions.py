@@ -107,6 +107,16 @@ def group_norm(
     return result.reshape(x.shape).to(x.dtype).contiguous(memory_format=memory_format), *statistics  # type: ignore[return-value]
 
 
+def weighted_bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """In torch 2.11 the fake result is an integer tensor, whatever the weights are."""
+    if weights is None or weights.dim() != 1 or x.dim() != 1:
+        return NotImplemented
+    if guard_or_false(x.numel() == 0) or guard_or_false(weights.numel() != x.numel()):
+        return NotImplemented
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    return weights.new_zeros(x.bincount(minlength=minlength).shape).index_add(0, x.long(), weights)
+
+
 def _into_a_dense_base(scatter: Any) -> Callable[..., Tensor]:
     """In torch 2.11 the fake result keeps the zero strides of an expanded base, and the ops after it rely on those."""
 
@@ -185,6 +195,7 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     return table | {
         aten.bernoulli.default: _of_probabilities(table[aten.bernoulli.default]),
         aten.binary_cross_entropy.default: binary_cross_entropy,
+        aten.bincount.default: weighted_bincount,
         aten.index_copy.default: _without_wrapping(table[aten.index_copy.default]),
         aten._log_softmax.default: log_softmax,
         aten.nll_loss_backward.default: nll_loss_backward,
