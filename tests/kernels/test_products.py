@@ -181,7 +181,8 @@ def test_weights_are_unpacked_as_they_are_loaded(target, name, dtype):
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("a codebook", "e4m3", "e5m2")])
-def test_small_integers_become_floats_without_a_conversion(name):
+def test_small_integers_become_floats_without_a_conversion(name, monkeypatch):
+    monkeypatch.setattr("meshfuse.targets.cuda.planning.products.NEARLY_ALL", 0)  # as if the matrix filled the GPU
     weight_of, *stored = FORMATS[name]
     with generating_for("shim"):
         report = meshfuse.explain(lambda x, *q: F.linear(x, weight_of(*q).reshape(40, 256)), small(3, 256), *stored)

@@ -170,7 +170,7 @@ COLUMNS = {
     (6, 33, 40): (WHOLE_COLUMNS, "columns in registers.* 2 elements to a vector"),
     (3, 1000, 7): (WHOLE_COLUMNS, "columns in registers.* 1 elements to a vector"),
     (1, 130, 2100): (WHOLE_COLUMNS, "columns in registers.* 2 elements to a vector"),
-    (2, 1024, 21): ("columns.* cut into .*, then columns.*", "columns in registers.* 1 elements to a vector"),
+    (2, 1024, 21): ("columns.* cut into .*, then a map.*", "columns in registers.* 1 elements to a vector"),
 }
 
 

@@ -1,6 +1,7 @@
 """Pooling, interpolation, pads and depthwise convolutions, forward and backward, in both layouts."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -115,6 +116,12 @@ def test_neighbouring_taps_are_read_as_vectors():
     with generating_for("shim"):
         (kernel,) = meshfuse.explain(F.avg_pool1d, torch.ones(64, 512, dtype=torch.bfloat16), 3, 1, 1).kernels
     assert kernel.text.count("in0[") == 2 and kernel.text.count("(in0 + ") == 1
+
+
+def test_a_pooled_input_is_written_as_vectors():
+    with generating_for("shim"):
+        report = meshfuse.explain(lambda x: (y := x.sin(), F.avg_pool2d(y, 2)), torch.ones(4, 8, 16, 32))
+    assert re.findall(r"out\d+\[", report.kernels[0].text) == [] and len(report.kernels) == 1
 
 
 @on_targets

@@ -1,5 +1,6 @@
 """Accesses that take turns, as `x[0::2]` and `x[1::2]` do. Together they move whole vectors, and shuffle them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
@@ -22,9 +23,10 @@ def interleaved_groups(accesses: Iterable[A]) -> list[tuple[A, ...]]:
             by_start[access.buffer, access.offset - start][start] = access
     groups = []
     for members in by_start.values():
-        starts = sorted(members)
-        if 1 < len(starts) <= MOST_TURNS and starts[-1] - starts[0] == len(starts) - 1:
-            groups.append(tuple(members[start] for start in starts))
+        for _, run in itertools.groupby(enumerate(sorted(members)), lambda pair: pair[1] - pair[0]):
+            group = tuple(members[start] for _, start in run)
+            if 1 < len(group) <= MOST_TURNS:
+                groups.append(group)
     return groups
 
 
