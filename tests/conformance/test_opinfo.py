@@ -29,6 +29,6 @@ def test_on_the_gpu(name):
 
 
 def test_fallbacks_are_told_from_generated_ops():
-    generated, called = _assert_passes("add", "cpu"), _assert_passes("lgamma", "cpu")
+    generated, called = _assert_passes("add", "cpu"), _assert_passes("fft.fft", "cpu")
     assert (generated.counts["passed"], generated.fallbacks) == (6, set())
-    assert called.fallbacks == {"aten.lgamma.default"}
+    assert "aten._fft_r2c.default" in called.fallbacks

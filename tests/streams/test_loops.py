@@ -55,8 +55,8 @@ def test_an_op_that_needs_all_chunks_ends_the_loop(programs):
         y = stream(x, 0, 2) @ a
         return (y - y.cumsum(0)) @ a.T
 
-    check("cpu", function, randn(8, 5), randn(5, 7), fallbacks=["aten.cumsum.default"])
-    assert outline(programs[-1]) == ["loop", "cumsum", "loop"]
+    check("cpu", function, randn(8, 5), randn(5, 7))
+    assert outline(programs[-1]) == ["loop", "kernel", "loop"]
 
 
 def test_a_value_that_meets_its_own_transpose_is_held_whole(programs):
@@ -225,8 +225,8 @@ def test_results_keep_their_layout(programs):
 
 
 def test_an_annotation_with_nothing_to_cut_makes_no_loop(programs):
-    check("cpu", lambda x: stream(x, 0, 2).cumsum(0), randn(6, 5), fallbacks=["aten.cumsum.default"])
-    assert outline(programs[-1]) == ["cumsum"]
+    check("cpu", lambda x: stream(x, 0, 2).cumsum(0), randn(6, 5))
+    assert outline(programs[-1]) == ["kernel"]
 
 
 @on_targets
