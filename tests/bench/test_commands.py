@@ -53,6 +53,13 @@ def test_kernels(bench, target, capsys):
 
 
 @on_devices
+def test_irregular(bench, target):
+    figures, _ = bench(f"irregular --device {target} {SMALL} --only likely_words edge_softmax pick_train")
+    assert len(figures["rows"]) == 3
+    assert all(row["meshfuse"]["error"] < 1e-5 for row in figures["rows"].values())
+
+
+@on_devices
 def test_sweep(bench, target):
     figures, _ = bench(f"sweep --device {target} {SMALL} --only */17")
     assert len(figures["rows"]) == 6

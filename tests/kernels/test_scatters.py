@@ -60,9 +60,26 @@ def test_index_put_with_several_indices_from_the_end(target):
 
 
 @on_targets
-@pytest.mark.parametrize("count", [4, 200])
+@pytest.mark.parametrize("dim, shape", [(1, (3, 200)), (0, (200, 3)), (1, (2, 5000))])
+def test_the_gradient_of_a_few_picks_from_each_row(target, dim, shape):
+    x = whole(*(25_000 if each == dim else extent for each, extent in enumerate(shape))).requires_grad_()
+    places = skewed(25_000, shape[0] * shape[1]).view(shape)
+    check(target, lambda x, places: x.gather(dim, places) * 2, x, places)
+
+
+@pytest.mark.parametrize("count, sorts", [(4096, 0), (4097, 1)])
+def test_scatters_by_the_same_indices_share_a_library_sort_and_few_need_none(count, sorts):
+    def twice(x, index, values):
+        return x.index_add(0, index, values - x.index_reduce(0, index, values, "amax")[index])
+
+    report = check("shim", twice, whole(50, 4), skewed(50, count), whole(count, 4), exact=True)
+    assert report.library_calls == ["aten.sort.stable"] * sorts
+
+
+@on_targets
+@pytest.mark.parametrize("count", [4, 200, 5000])
 def test_in_place_touches_only_its_rows(target, count):
-    table, index, values = whole(4000, 8), skewed(4000, count), whole(count, 8)
+    table, index, values = whole(200_000, 8), skewed(200_000, count), whole(count, 8)
     report = check(target, lambda table, *rest: table.index_add_(0, *rest)[0].sum(), table, index, values, exact=True)
     assert sum(kernel.nbytes for kernel in report.kernels) < table.nbytes
 

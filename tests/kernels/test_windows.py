@@ -106,10 +106,11 @@ def test_a_causal_convolution_is_one_kernel(target):
 @on_targets
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_depthwise_convolution_of_two_dims(target, channels_last):
-    x = image(2, 8, 9, 16, channels_last=channels_last)
-    check_generated(
-        target, lambda x, w: F.conv2d(x, w, padding=(1, 2), dilation=(1, 2), groups=8), x, image(8, 1, 3, 3)
-    )
+    def convolve(x, weight):
+        return F.conv2d(x, weight, padding=(1, 2), dilation=(1, 2), groups=8)
+
+    report = check(target, convolve, image(2, 8, 9, 16, channels_last=channels_last), image(8, 1, 3, 3))
+    assert bool(report.library_calls) == (channels_last and target == "cuda")
 
 
 def test_neighbouring_taps_are_read_as_vectors():

@@ -45,12 +45,6 @@ def test_an_embedding_fuses_with_what_follows(target):
     assert len(report.kernels) == 1
 
 
-@on_devices
-def test_the_gradient_of_an_embedding_is_left_to_pytorch_since_that_repeats(target):
-    fallbacks = ["aten.embedding_dense_backward.default"]
-    check(target, F.embedding, torch.tensor([3, 0, 3]), sample(10, 32).requires_grad_(), fallbacks=fallbacks)
-
-
 @pytest.mark.parametrize("target", ["cpu", "shim"])
 @pytest.mark.parametrize(
     ("access", "bad"),

@@ -16,6 +16,7 @@ COMMANDS = {
     "cache clear": ("cli.clear_cache", "remove every compiled kernel and graph from the disk cache"),
     "bench kernels": ("bench.kernels", "time fused kernels against a copy, eager and Inductor"),
     "bench sweep": ("bench.sweep", "time reductions over row lengths, axes and layouts"),
+    "bench irregular": ("bench.irregular", "time scans, selection, scatters and windows"),
     "bench compile": ("bench.compile_time", "time cold and warm starts, and our passes"),
     "bench overhead": ("bench.overhead", "time the host's part in a small call"),
     "bench models": ("bench.models", "time whole steps of models, and measure their memory"),

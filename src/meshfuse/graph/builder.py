@@ -258,6 +258,9 @@ class Tensor(Arithmetic):
         gather = Gather(index, wraps=False, is_checked=False)
         return self.builder.tensor(gather, [self, indices.expand(shape)], replace(self.type, shape=shape))
 
+    def flipped(self, dim: int) -> Tensor:
+        return self.slice(dim, self.shape[dim] - 1, self.shape[dim], -1)
+
     def padded(self, dim: int, before: Size, after: Size, filler: Number) -> Tensor:
         first, last = (replace(self.type, shape=with_extent(self.shape, dim, width)) for width in (before, after))
         return self.builder.cat([self.builder.full(filler, first), self, self.builder.full(filler, last)], dim)

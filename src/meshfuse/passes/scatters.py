@@ -5,12 +5,12 @@ order. So that a frequent index does not leave one thread with all the work, eac
 inside one segment is reduced beforehand, and so is each chunk of those chunks.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
-from meshfuse.graph.combiners import SUM, merges_atomically
+from meshfuse.graph.combiners import MIN, SUM, merges_atomically
 from meshfuse.graph.ir import (
     Accumulate,
     Accumulation,
@@ -38,6 +38,8 @@ from meshfuse.targets.target import Targets
 
 _MOST_TURNS = 16  # values that one thread takes in turn in less time than a sort needs
 _MANY_ROWS = 8192  # with indices of their own; a thread for each keeps a GPU busy
+_LONGEST_NETWORK = 4096  # keys; the library spreads more over several blocks
+_SPARSE_ROWS = 4  # for each entry, from which single numbers are quicker to scatter than to gather
 _MOST_NODES_SEARCHED = 100
 _CHUNK = 32
 _LONGEST_RUN = 4 * _CHUNK  # of chunks, that is not worth another level
@@ -49,6 +51,7 @@ _VALUES_PER_COPY = 1 << 12
 
 def sort_scatters(graph: Graph, targets: Targets) -> Graph:
     updated = {update.target for update in graph.updates}
+    shared = _Shared()
 
     def rewritten(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
         if not isinstance(node.op, Accumulate) or node.op.accumulation.is_unique:
@@ -56,14 +59,13 @@ def sort_scatters(graph: Graph, targets: Targets) -> Graph:
         target = targets(node.device)
         if target is None or not target.sorts_scatters:
             return None
-        scatter = _Scatter(node.op, *(Tensor(builder, operand) for operand in inputs))
+        scatter = _Scatter(node.op, shared, *(Tensor(builder, operand) for operand in inputs))
         if merges_atomically(scatter.combiner, node.dtype):
             return scatter.over_copies().node if scatter.is_crowded else None
         if scatter.is_quick_in_turn:
             return None
-        return (
-            scatter.by_value() if scatter.is_sparse and _first_version(node) in updated else scatter.by_place()
-        ).node
+        is_sparse = scatter.is_sparse(is_in_place=_first_version(node) in updated)
+        return (scatter.by_value() if is_sparse else scatter.by_place()).node
 
     return rewrite(graph, rewritten) if any(isinstance(node.op, Accumulate) for node in graph.nodes) else graph
 
@@ -99,10 +101,19 @@ def _varying_by_its_op(node: Node, known: dict[Node, set[int]]) -> set[int]:
     return known[node]
 
 
+@dataclass
+class _Shared:
+    """What scatters with the same indices make only once, by the keys that it is made from."""
+
+    sorts: dict[Node, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    segments: dict[tuple[Node, Size], tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
 class _Scatter:
     """Sees the values as *entries* by *features*, and the base as *rows* by features. Each entry goes to one row."""
 
-    def __init__(self, op: Accumulate, base: Tensor, values: Tensor, *indices: Tensor) -> None:
+    def __init__(self, op: Accumulate, shared: _Shared, base: Tensor, values: Tensor, *indices: Tensor) -> None:
+        self.shared = shared
         self.op, self.base, self.values, self.indices = op, base, values, indices
         self.builder, self.combiner = base.builder, op.accumulation.combiner
         walk, varying = positions(values.shape), set().union(*(_varying_dims(index.node, {}) for index in indices))
@@ -115,15 +126,22 @@ class _Scatter:
         self.entries = product(values.shape[dim] for dim in self.entry_dims)
         self.rows = product(base.shape[dim] for dim in self.row_dims)
         self.turns = product(values.shape[dim] for dim in self.entry_dims if dim not in self.batch)
+        # Entries that go to one row are in one run, so each run can be sorted by itself.
+        is_batch_first = self.entry_dims[: len(self.batch)] == self.batch and is_fixed_below(
+            self.turns, _LONGEST_NETWORK + 1
+        )
+        batch = product(values.shape[dim] for dim in self.batch)
+        self.runs = (batch, self.turns) if is_batch_first else (1, self.entries)
 
     @property
     def is_quick_in_turn(self) -> bool:
         batch = product(self.values.shape[dim] for dim in self.batch)
         return is_fixed_below(self.turns, _MOST_TURNS + 1) or hint(batch) >= _MANY_ROWS
 
-    @property
-    def is_sparse(self) -> bool:
-        return not self.batch and hint(self.rows) > hint(self.entries)
+    def is_sparse(self, is_in_place: bool) -> bool:
+        if is_in_place:
+            return hint(self.rows) > hint(self.entries)
+        return not self.features and hint(self.rows) >= _SPARSE_ROWS * hint(self.entries)
 
     @property
     def is_crowded(self) -> bool:
@@ -142,7 +160,9 @@ class _Scatter:
     def by_place(self) -> Tensor:
         """Each row of the base gathers its segment."""
         keys, order = self._sorted()
-        starts, stops = self._segments_of_rows(keys)
+        if (keys.node, self.rows) not in self.shared.segments:
+            self.shared.segments[keys.node, self.rows] = self._segments_of_rows(keys)
+        starts, stops = self.shared.segments[keys.node, self.rows]
         totals = self._totals(keys, order, starts, stops)
         dims = [*self.row_dims, *self.features.values()]
 
@@ -158,19 +178,24 @@ class _Scatter:
     def by_value(self) -> Tensor:
         """The first entry of each segment merges its total into the base. No other row is touched."""
         keys, order = self._sorted()
-        starts, is_first = (
-            keys.places(0),
-            _differs_from_neighbour(keys, -1) & (keys < keys.size(self.rows).to(keys.dtype)),
-        )
-        stops = self._segments_of_rows(keys)[1].take(0, keys.where(is_first, 0)).to(starts.dtype)
+        starts = keys.places(0).to(_narrowest(self.entries + _CHUNK, torch.int32))
+        is_first = _differs_from_neighbour(keys, -1) & (keys < keys.size(self.rows).to(keys.dtype))
+        ends = (starts + 1).where(_differs_from_neighbour(keys, 1), keys.size(self.entries).to(starts.dtype))
+        stops = ends.reshape(self.runs).flipped(1).scan(MIN, 1)[0].flipped(1).reshape((self.entries,))
         totals = self._totals(keys, order, starts, stops.where(is_first, starts)).to(self.base.dtype)
-        indices = [self._by_entry(index.to(torch.int64)).take(0, order).where(is_first, -1) for index in self.indices]
-        features = dict(zip(self.features.values(), positions(totals.shape)[1:]))
-        index = tuple(features.get(dim, entry) for dim, entry in enumerate(self.op.index))
-        operands = [self.base, totals, *(self._over_features(each) for each in indices)]
-        return self.builder.tensor(
-            Accumulate(index, Accumulation(self.combiner, is_unique=True)), operands, self.base.type
-        )
+
+        places = [self._places_along(dim).take(0, order).where(is_first, -1) for dim in self.row_dims]
+        index = {dim: looked_up(number, self.base.shape[dim]) for number, dim in enumerate(self.row_dims)}
+        index |= zip(self.features.values(), positions(totals.shape)[1:])
+        op = Accumulate(tuple(index[dim] for dim in range(self.base.rank)), Accumulation(self.combiner, is_unique=True))
+        return self.builder.tensor(op, [self.base, totals, *map(self._over_features, places)], self.base.type)
+
+    def _places_along(self, dim: int) -> Tensor:
+        """Where each entry goes along one of the base's dims."""
+        looked = looked_up_dims(self.op.index)
+        if dim in looked:
+            return self._by_entry(self.indices[looked[dim]]).to(torch.int64)
+        return self._by_entry(self.builder.iota(self.op.index[dim], self.values.shape, self.base.device))
 
     def _by_entry(self, x: Tensor) -> Tensor:
         """Of a tensor that has the values' shape, and is the same for every feature."""
@@ -182,22 +207,18 @@ class _Scatter:
         return x.reshape((*x.shape, *[1] * len(self.features))).expand((*x.shape, *self.feature_shape))
 
     def _sorted(self) -> tuple[Tensor, Tensor]:
-        """The row of each entry in ascending order, and the entries that they belong to. Those left out come last."""
-        shape, looked = self.values.shape, looked_up_dims(self.op.index)
+        """The row of each entry, ascending in each run, and the entry that it belongs to. Those left out come last."""
         row, is_inside = self.values.size(0), self.values.size(0).equals(0)
         for dim in self.row_dims:
-            at = (
-                self.indices[looked[dim]] if dim in looked else self.builder.iota(self.op.index[dim], shape, row.device)
-            )
-            at, extent = self._by_entry(at).to(torch.int64), row.size(self.base.shape[dim])
+            at, extent = self._places_along(dim), row.size(self.base.shape[dim])
             row, is_inside = row * extent + at, is_inside & (at >= 0) & (at < extent)
         # The library's radix sort makes a pass for each byte.
-        keys = row.where(is_inside, row.size(self.rows)).to(_narrowest(self.rows, torch.int16, torch.int32)).stored()
-        sort = Call(aten.sort.stable, (Operand(0),), {"stable": True}, role=Role.LIBRARY, has_dense_results=True)
-        call = self.builder.add(sort, [keys.node], None)
-        types = (keys.type, replace(keys.type, dtype=torch.int64))
-        keys, order = (Tensor(self.builder, self.builder.add(Result((1,), (n,)), [call], types[n])) for n in (0, 1))
-        return keys, order
+        keys = row.where(is_inside, row.size(self.rows)).to(_narrowest(self.rows, torch.int16, torch.int32))
+        if is_fixed_below(self.runs[1], _LONGEST_NETWORK + 1):
+            return _sorted_by_network(keys.reshape(self.runs), self.rows)
+        if keys.node not in self.shared.sorts:
+            self.shared.sorts[keys.node] = _sorted_by_library(keys)
+        return self.shared.sorts[keys.node]
 
     def _segments_of_rows(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Where each starts and stops. An entry that is the first or the last of its segment writes that down."""
@@ -213,7 +234,7 @@ class _Scatter:
         values = self.values.permute([*self.entry_dims, *self.features]).reshape((self.entries, *self.feature_shape))
         level = values.take(0, self._over_features(order)).widened()
         ranges = []
-        for span in (_CHUNK**depth for depth in range(1, _levels(self.entries) + 1)):
+        for span in (_CHUNK**depth for depth in range(1, _levels(self.runs[1]) + 1)):
             first, last = (starts + (_CHUNK - 1)) / _CHUNK, stops / _CHUNK
             has_chunks = first < last
             ranges += [(level, starts, (first * _CHUNK).where(has_chunks, stops))]
@@ -227,6 +248,25 @@ class _Scatter:
         starts = first.places(0) * _CHUNK
         is_needed = first.equals(last) & (first < first.size(self.rows).to(first.dtype))
         return self.builder.segments(self.combiner, [(level, starts, (starts + _CHUNK).where(is_needed, starts))])
+
+
+def _sorted_by_network(keys: Tensor, largest: Size) -> tuple[Tensor, Tensor]:
+    """Sorts each run, with a key and its position as one integer. Gives all the runs in one dim."""
+    length = hint(keys.shape[1])
+    bits = (length - 1).bit_length()
+    dtype = _narrowest((largest + 1) * (1 << bits), torch.int32)
+    (tagged,) = ((keys.to(dtype) << bits) | keys.places(1).to(dtype)).ranked(1, 0, length)
+    order = keys.places(0) * length + (tagged & ((1 << bits) - 1)).to(torch.int64)
+    return (tagged >> bits).to(keys.dtype).reshape((keys.node.numel,)), order.reshape((keys.node.numel,))
+
+
+def _sorted_by_library(keys: Tensor) -> tuple[Tensor, Tensor]:
+    sort = Call(aten.sort.stable, (Operand(0),), {"stable": True}, role=Role.LIBRARY, has_dense_results=True)
+    builder = keys.builder
+    call = builder.add(sort, [keys.stored().node], None)
+    types = (keys.type, replace(keys.type, dtype=torch.int64))
+    keys, order = (Tensor(builder, builder.add(Result((1,), (n,)), [call], types[n])) for n in (0, 1))
+    return keys, order
 
 
 def _levels(entries: Size) -> int:

@@ -27,6 +27,8 @@ def is_small_depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, *settin
         isinstance(size, int) for size in (*weight.shape, *stride, *padding, *dilation, groups)
     ):
         return False
+    if x.is_cuda and x.dim() == 4 and guard_or_false(x.stride(1) == 1):
+        return False  # cuDNN's kernels for channels-last are quicker than ours
     is_depthwise = groups > 1 and weight.shape[:2] == (groups, 1) and x.dim() == weight.dim() <= 4
     is_alike = x.dtype == weight.dtype == getattr(bias, "dtype", x.dtype) and min(padding) >= 0
     return is_depthwise and is_alike and set(stride) == {1} and weight[0].numel() <= _MOST_TAPS and has_elements(x)

@@ -109,7 +109,7 @@ def diagonal(site: Site, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 
 @lowers(aten.flip.default, dtypes=STORABLE)
 def flip(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims if x.rank else ():
-        x = x.slice(dim % x.rank, x.shape[dim] - 1, x.shape[dim], -1)
+        x = x.flipped(dim % x.rank)
     return x
 
 
