@@ -18,6 +18,7 @@ from conformance.compare import (
     traced_results,
 )
 from torch.testing._internal import common_methods_invocations
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshfuse
@@ -27,6 +28,8 @@ ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 
 # These return whatever was in memory.
 _UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")
+# These may give the index of any of several equal elements.
+_FREE_AMONG_TIES = ("topk", "sort", "kthvalue", "median")
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,28 @@ class Outcome:
     failures: list = field(default_factory=list)
     fallbacks: set = field(default_factory=set)
     library_calls: set = field(default_factory=set)
+    introduced: set = field(default_factory=set)  # fallbacks that eager does not call: parts of a decomposed op
 
 
 class Untraceable(Exception):
     """PyTorch's front end gave up before the compiler saw a graph."""
+
+
+class _Calls(TorchDispatchMode):
+    """Collects the names of the ops that eager calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(_plain_name(str(op)))
+        return op(*args, **kwargs or {})
+
+
+def _plain_name(op):
+    """The same for its overloads, and in place."""
+    return op.rpartition(".")[0].rstrip("_")
 
 
 def check_entry(name, device="cpu", samples=None, seed=0):
@@ -123,6 +144,10 @@ def _check_sample(entry, variant, sample, outcome):
     for report in (graph.report() for graph in graphs):
         outcome.fallbacks.update(report.fallbacks)
         outcome.library_calls.update(report.library_calls)
+    if fallbacks := {_plain_name(name) for graph in graphs for name in graph.report().fallbacks}:
+        with _Calls() as calls, contextlib.suppress(RuntimeError):  # a few ops of eager's fail under any mode
+            run(function, arguments)
+        outcome.introduced.update(fallbacks - calls.names)
 
     for part in ("results", "gradients"):
         assert len(actual[part]) == len(expected[part]), f"{len(actual[part])} {part}, not {len(expected[part])}"
@@ -131,6 +156,9 @@ def _check_sample(entry, variant, sample, outcome):
                 torch.testing.assert_close(ours, eagers, equal_nan=True)
             elif has_arbitrary_values:
                 assert (ours.shape, ours.dtype) == (eagers.shape, eagers.dtype)
+            elif entry.name in _FREE_AMONG_TIES and not is_close(ours, eagers) and _has_ties(sample.input):
+                assert (part, number) != ("results", 0), "the values differ"
+                _assert_picks(sample.input, *actual["results"])
             elif not is_close(ours, eagers):
                 precise = run(function, in_float64(arguments))[part][number]
                 if not is_as_accurate(ours, eagers, precise):
@@ -141,6 +169,21 @@ def _check_sample(entry, variant, sample, outcome):
             assert has_strides_of(ours, traced), f"strides {ours.stride()}, not {eagers.stride()}"
             return "passed with the strides that tracing predicts"
     return "passed"
+
+
+def _has_ties(x):
+    return x.unique().numel() < x.numel()
+
+
+def _assert_picks(x, values, indices):
+    """The indices lead to the values, along some dim."""
+
+    def picks(dim):
+        at = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+        fits = all(at.shape[other] == x.shape[other] for other in range(x.dim()) if other != dim)
+        return fits and at.max() < x.shape[dim] and torch.equal(x.gather(dim, at).view_as(values), values)
+
+    assert any(picks(dim) for dim in range(x.dim())), "the indices do not lead to the values"
 
 
 def _generator_state(sample):

@@ -36,6 +36,7 @@ def _work(names, options, current):
             counts=outcome.counts,
             failures=outcome.failures,
             fallbacks=sorted(outcome.fallbacks),
+            introduced=sorted(outcome.introduced),
             library_calls=sorted(outcome.library_calls),
         )
 
@@ -65,6 +66,8 @@ def _summarise(records):
     generated = [record for record in no_fallback if not record["library_calls"]]
     print("samples: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     print(f"entries: {len(records)} run, {len(passing)} passed, {len(no_fallback)} of them with no fallback")
+    for record in (record for record in records if record.get("introduced")):
+        print(f"{record['entry']} is taken apart into fallbacks: {', '.join(record['introduced'])}")
     print(f"entries with neither a fallback nor a library call: {len(generated)}")
 
 

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+from conformance.irregular_steps import IRREGULAR_STEPS
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 
@@ -316,7 +317,7 @@ def update_at_indices(draft):
 def library_call(draft):
     """Calls into PyTorch cut kernels, and have to be handed their operands as eager lays them out."""
     if x := draft.pick(lambda value: value.rank and not value.example.is_floating_point()):
-        draft.define(draft.choose(f"{x}.cumsum({draft.dim(x)}) % 5", f"{x}.sort({draft.dim(x)}).values"))
+        draft.define(draft.choose(f"{x}.gcd({x}.flip(-1) + 1)", f"{x}.mode({draft.dim(x)}).values"))
 
 
 def streaming(draft):
@@ -374,5 +375,6 @@ STEPS = (
     *(unary, cast, binary, binary, binary, reduction, reduction, normalisation),
     *(slicing, slicing, rearrangement, reshape, reshape, overlapping_view, movement, concatenation, padding, lookup),
     *(update, update, update_slice, update_at_indices, library_call, streaming),
+    *IRREGULAR_STEPS,
 )
 STEPS_ON_A_MESH = (*STEPS, sharding, sharding, narrowed_sum, narrowed_sum, narrowed_sum)

@@ -64,7 +64,7 @@ def test_index_put_with_several_indices_from_the_end(target):
 def test_the_gradient_of_a_few_picks_from_each_row(target, dim, shape):
     x = whole(*(25_000 if each == dim else extent for each, extent in enumerate(shape))).requires_grad_()
     places = skewed(25_000, shape[0] * shape[1]).view(shape)
-    check(target, lambda x, places: x.gather(dim, places) * 2, x, places)
+    check(target, lambda x, places: x.gather(dim, places) * 2, x, places, in_float64=True)
 
 
 @pytest.mark.parametrize("count, sorts", [(4096, 0), (4097, 1)])

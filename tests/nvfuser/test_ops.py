@@ -278,7 +278,7 @@ def test_reductions(check, device, dtype):
             "cummax": (lambda ops, x: ops.cummax(x, 2), lambda x: x.cummax(2).values),
             "cummin": (lambda ops, x: ops.cummin(x, 2), lambda x: x.cummin(2).values),
         }
-    check(cases, x, through_pytorch=allowing(dtype, "cumsum", "cumprod", "cummax", "cummin"))
+    check(cases, x, through_pytorch=allowing(dtype))
 
 
 @across([torch.float32, torch.float64, *COMPLEX])
@@ -315,7 +315,7 @@ def test_sorts(check, device, dtype):
         "topk": (lambda ops, x, k: ops.topk(x, k, sorted=True), lambda x, k: x.topk(k)),
         "least": (lambda ops, x, k: ops.topk(x, 1, dim=0, largest=False), lambda x, k: x.topk(1, 0, largest=False)),
     }
-    check(cases, x, 3, through_pytorch=["sort", "topk"])
+    check(cases, x, 3)
 
 
 @across(ALL)
@@ -339,7 +339,7 @@ def test_indexing(check, device, dtype):
         ),
         "embedding_fwd": (lambda ops, x, r, i, line: ops.embedding_fwd(i, x, padding_idx=1), lambda *_: x[index]),
     }
-    check(cases, x, rows, index, line, through_pytorch=allowing(dtype, "index_put"))
+    check(cases, x, rows, index, line, through_pytorch=allowing(dtype))
 
 
 @across(FLOATS)

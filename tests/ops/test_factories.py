@@ -90,3 +90,27 @@ def test_the_gradient_of_dropout_has_the_same_mask(target, p):
     assert torch.equal(gradient, dropped)
     assert dropped.count_nonzero().item() / len(x) == pytest.approx(1 - p, abs=0.012)
     assert dropped.max().item() == pytest.approx(1 / (1 - p) if p < 1 else 0)
+
+
+@on_targets
+@pytest.mark.parametrize("low, high", [(0, 7), (-3, 2), (2**40, 2**40 + 3)])
+def test_randint_draws_each_value_about_equally_often(target, low, high):
+    drawn = _drawn(target, lambda x: torch.randint(low, high, x.shape, device=x.device), torch.empty(21_000))
+    counts = (drawn.cpu() - low).bincount()
+    assert len(counts) == high - low
+    assert (counts - 21_000 / len(counts)).abs().max() < 5 * math.sqrt(21_000 / len(counts))
+
+
+@on_targets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_multinomial_follows_the_weights_and_never_draws_a_zero(target, dtype):
+    weights = torch.tensor([4, 0, 1, 3, 0], dtype=dtype)
+    drawn = _drawn(target, lambda p: torch.multinomial(p, 1), weights.repeat(8000, 1))
+    counts, expected = drawn.cpu().flatten().bincount(minlength=5), weights.double() * 1000
+    assert ((counts - expected).abs() <= 5 * expected.sqrt()).all()
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [1, math.nan], [1, math.inf], [0, 0]])
+def test_multinomial_refuses_what_is_no_distribution(weights):
+    with pytest.raises(RuntimeError, match="probabilit"):
+        meshfuse.jit(lambda p: torch.multinomial(p, 1))(torch.tensor(weights, dtype=torch.float32))

@@ -51,8 +51,8 @@ def test_a_streamed_collective(tmp_path):
 
 def test_an_op_with_no_sharding_rule_is_named():
     with pretending(1, 4) as mesh:
-        report = meshfuse.explain(lambda x: x.sort(0).values, piece(mesh, (8, 32), Shard(0)))
-    assert "carries: 4.0 KiB among ranks 0, 1, 2, 3\n     because: aten.sort.default has no sharding" in str(report)
+        report = meshfuse.explain(lambda x: x.mode(0).values, piece(mesh, (8, 32), Shard(0)))
+    assert "carries: 4.0 KiB among ranks 0, 1, 2, 3\n     because: aten.mode.default has no sharding" in str(report)
 
 
 def test_a_large_team_is_abridged(tmp_path):

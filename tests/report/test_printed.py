@@ -22,8 +22,8 @@ def matrix():
 def program(x, weight):
     y = F.relu(x) + 1
     z = y.softmax(-1) @ weight
-    bessel = z.i0()
-    return bessel.exp()
+    slope = z.digamma()
+    return slope.exp()
 
 
 def at(function, offset):
@@ -45,17 +45,17 @@ def test_the_whole_report():
              schedule: {first.schedule}
           2  library call aten.mm.default
              {at(program, 2)}  z = y.softmax(-1) @ weight
-          3  fallback aten.i0.default
-             {at(program, 3)}  bessel = z.i0()
+          3  fallback aten.digamma.default
+             {at(program, 3)}  slope = z.digamma()
           4  kernel fused_exp
-             {at(program, 4)}  return bessel.exp()  [exp]
+             {at(program, 4)}  return slope.exp()  [exp]
              moves: 16.0 KiB; eager moves 16.0 KiB, 1.0x as much
              schedule: {second.schedule}
              cut from step 3: a fallback is not fused
     """)
     assert first.schedule.startswith("rows") and second.schedule.startswith("a map")
     assert host_program.split() == report.host_program.split()
-    assert (report.library_calls, report.fallbacks) == (["aten.mm.default"], ["aten.i0.default"])
+    assert (report.library_calls, report.fallbacks) == (["aten.mm.default"], ["aten.digamma.default"])
 
 
 def rotate_half(x):
