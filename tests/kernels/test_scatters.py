@@ -61,10 +61,10 @@ def test_index_put_with_several_indices_from_the_end(target):
 
 @on_targets
 @pytest.mark.parametrize("dim, shape", [(1, (3, 200)), (0, (200, 3)), (1, (2, 5000))])
-def test_the_gradient_of_a_few_picks_from_each_row(target, dim, shape):
-    x = whole(*(25_000 if each == dim else extent for each, extent in enumerate(shape))).requires_grad_()
+def test_a_few_values_go_to_each_long_row(target, dim, shape):
+    x = whole(*(25_000 if each == dim else extent for each, extent in enumerate(shape)))
     places = skewed(25_000, shape[0] * shape[1]).view(shape)
-    check(target, lambda x, places: x.gather(dim, places) * 2, x, places, in_float64=True)
+    check(target, lambda x, *rest: (x * 2).scatter_add(dim, *rest), x, places, whole(*shape), exact=True)
 
 
 @pytest.mark.parametrize("count, sorts", [(4096, 0), (4097, 1)])

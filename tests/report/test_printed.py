@@ -31,7 +31,7 @@ def at(function, offset):
 
 
 def test_the_whole_report():
-    report = meshfuse.explain(program, matrix(), torch.randn(128, 32))
+    report = meshfuse.explain(program, torch.randn(256, 32), torch.randn(32, 8))
     overview, _, host_program = str(report).partition("\n\nHost program\n")
     first, second = report.kernels
     assert overview == inspect.cleandoc(f"""
