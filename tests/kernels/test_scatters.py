@@ -191,7 +191,9 @@ def test_bad_offsets_and_negative_counts_raise():
 def test_sums_repeat_bit_for_bit_at_any_size(target):
     device = device_of(target)
     with generating_for(target):
-        add = torch.compile(lambda x, index, values: x.index_add(0, index, values), backend=meshfuse.backend, dynamic=True)
+        add = torch.compile(
+            lambda x, index, values: x.index_add(0, index, values), backend=meshfuse.backend, dynamic=True
+        )
         for count in (3, 3000):
             arguments = [x.to(device) for x in (torch.zeros(9, 4), skewed(9, count), torch.randn(count, 4))]
             assert torch.equal(add(*arguments), add(*arguments))

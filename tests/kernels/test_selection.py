@@ -101,7 +101,9 @@ def test_a_longer_row_goes_to_the_library_whole():
 @on_targets
 def test_any_length(target):
     with generating_for(target):
-        least = torch.compile(lambda x: x.sort().values[:, :2] + x.topk(2).values, backend=meshfuse.backend, dynamic=True)
+        least = torch.compile(
+            lambda x: x.sort().values[:, :2] + x.topk(2).values, backend=meshfuse.backend, dynamic=True
+        )
         for length in (5, 40, 300, 8200):
             x = tied(3, length, kinds=1000).to(device_of(target))
             assert torch.equal(least(x), x.sort().values[:, :2] + x.topk(2).values)

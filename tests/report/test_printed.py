@@ -31,12 +31,12 @@ def at(function, offset):
 
 
 def test_the_whole_report():
-    report = meshfuse.explain(program, torch.randn(256, 32), torch.randn(32, 8))
+    report = meshfuse.explain(program, matrix().view(128, 64), matrix())
     overview, _, host_program = str(report).partition("\n\nHost program\n")
     first, second = report.kernels
     assert overview == inspect.cleandoc(f"""
         2 kernels, 1 library call, 1 fallback, no collectives
-        Kernels move 80.0 KiB; eager moves 208.0 KiB, 2.6x as much
+        Kernels move 192.0 KiB; eager moves 320.0 KiB, 1.7x as much
 
           1  kernel fused_relu_add_softmax
              {at(program, 1)}  y = F.relu(x) + 1  [relu, add]
@@ -49,7 +49,7 @@ def test_the_whole_report():
              {at(program, 3)}  slope = z.digamma()
           4  kernel fused_exp
              {at(program, 4)}  return slope.exp()  [exp]
-             moves: 16.0 KiB; eager moves 16.0 KiB, 1.0x as much
+             moves: 128.0 KiB; eager moves 128.0 KiB, 1.0x as much
              schedule: {second.schedule}
              cut from step 3: a fallback is not fused
     """)

@@ -185,8 +185,8 @@ class _Scatter:
         totals = self._totals(keys, order, starts, stops.where(is_first, starts)).to(self.base.dtype)
 
         places = [self._places_along(dim).take(0, order).where(is_first, -1) for dim in self.row_dims]
-        index = {dim: looked_up(number, self.base.shape[dim]) for number, dim in enumerate(self.row_dims)}
-        index |= zip(self.features.values(), positions(totals.shape)[1:])
+        index = dict(zip(self.features.values(), positions(totals.shape)[1:]))
+        index |= {dim: looked_up(number, self.base.shape[dim]) for number, dim in enumerate(self.row_dims)}
         op = Accumulate(tuple(index[dim] for dim in range(self.base.rank)), Accumulation(self.combiner, is_unique=True))
         return self.builder.tensor(op, [self.base, totals, *map(self._over_features, places)], self.base.type)
 
