@@ -30,7 +30,7 @@ def selection(draft):
             f"{x}.sort(dim={dim}, descending={descending}, stable=True)[{draft.integer(0, 1)}]",
             f"{x}.topk({count}, {dim}, {descending}).values",
             f"{x}.kthvalue({count}, {dim}).values",
-            f"{x}.median({dim}).values",
+            f"{x}.contiguous().median({dim}).values",  # eager reads past a broadcast row
         )
         draft.define(draft.choose(*forms))
 
