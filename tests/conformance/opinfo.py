@@ -144,7 +144,8 @@ def _check_sample(entry, variant, sample, outcome):
     for report in (graph.report() for graph in graphs):
         outcome.fallbacks.update(report.fallbacks)
         outcome.library_calls.update(report.library_calls)
-    if fallbacks := {_plain_name(name) for graph in graphs for name in graph.report().fallbacks}:
+    fallbacks = {_plain_name(name) for graph in graphs for name in graph.report().fallbacks}
+    if fallbacks and all(leaf.numel() for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)):
         with _Calls() as calls, contextlib.suppress(RuntimeError):  # a few ops of eager's fail under any mode
             run(function, arguments)
         outcome.introduced.update(fallbacks - calls.names)

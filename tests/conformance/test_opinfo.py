@@ -32,3 +32,8 @@ def test_fallbacks_are_told_from_generated_ops():
     generated, called = _assert_passes("add", "cpu"), _assert_passes("fft.fft", "cpu")
     assert (generated.counts["passed"], generated.fallbacks) == (6, set())
     assert "aten._fft_r2c.default" in called.fallbacks
+
+
+@pytest.mark.parametrize("name", ["interpolate.bicubic", "upsample_bilinear", "unfold", "fold", "max_unpool2d"])
+def test_no_op_is_taken_apart_into_fallbacks(name):
+    assert _assert_passes(f"nn.functional.{name}", "cpu").introduced == set()
