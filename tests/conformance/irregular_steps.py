@@ -22,15 +22,15 @@ def scan(draft):
 
 
 def selection(draft):
-    """Only a stable sort has indices that eager settles."""
+    """Only for a stable sort does eager settle which of two ties is taken, and so gets the gradient."""
     if x := draft.with_dims():
         dim, descending = draft.dim(x), draft.choose(True, False)
         count = draft.choose("1", "2", "7", f"({x}.shape[{dim}] + 1) // 2")
         forms = (
             f"{x}.sort(dim={dim}, descending={descending}, stable=True)[{draft.integer(0, 1)}]",
-            f"{x}.topk({count}, {dim}, {descending}).values",
-            f"{x}.kthvalue({count}, {dim}).values",
-            f"{x}.contiguous().median({dim}).values",  # eager reads past a broadcast row
+            f"{x}.detach().topk({count}, {dim}, {descending}).values",
+            f"{x}.detach().kthvalue({count}, {dim}).values",
+            f"{x}.detach().contiguous().median({dim}).values",  # eager reads past a broadcast row
         )
         draft.define(draft.choose(*forms))
 

@@ -79,7 +79,7 @@ class _Calls(TorchDispatchMode):
 
 def _plain_name(op):
     """The same for its overloads, and in place."""
-    return op.rpartition(".")[0].rstrip("_")
+    return ".".join(op.split(".")[:2]).rstrip("_")
 
 
 def check_entry(name, device="cpu", samples=None, seed=0):

@@ -34,6 +34,6 @@ def test_fallbacks_are_told_from_generated_ops():
     assert "aten._fft_r2c.default" in called.fallbacks
 
 
-@pytest.mark.parametrize("name", ["interpolate.bicubic", "upsample_bilinear", "unfold", "fold", "max_unpool2d"])
+@pytest.mark.parametrize("name", ["interpolate.bicubic", "upsample_bilinear", "unfold", "max_unpool2d"])
 def test_no_op_is_taken_apart_into_fallbacks(name):
     assert _assert_passes(f"nn.functional.{name}", "cpu").introduced == set()

@@ -158,7 +158,8 @@ def test_a_paged_cache_of_int8(target):
     keys, values = ((randn(9, 16, 2, 64, seed=seed) * 30).to(torch.int8) for seed in (1, 2))
     table, lengths = torch.tensor([[7, 2, 0, 3], [1, 8, 5, 4]]), torch.tensor([50, 17])
     scale = torch.full((9, 1, 2, 1), 1 / 32, dtype=BRAIN)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):  # cuDNN's mask takes a launch more
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        # Not cuDNN, whose mask takes a launch more.
         check_attention(target, function, operands()[0], keys, values, scale, table, lengths)
 
 

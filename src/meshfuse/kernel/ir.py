@@ -140,8 +140,9 @@ class Kernel:
     @cached_property
     def dominant_accesses(self) -> list[Access]:
         """The accesses that make up most of the traffic."""
-        largest = max(hint(extent_of(axes_of(access.offset))) for access in self.accesses)
-        return [access for access in self.accesses if 2 * hint(extent_of(axes_of(access.offset))) > largest]
+        counts = [max(hint(extent_of(axes_of(access.offset))), 1) for access in self.accesses]  # a hint may be 0
+        largest = max(counts)
+        return [access for access, count in zip(self.accesses, counts) if 2 * count > largest]
 
     @cached_property
     def leading_access(self) -> Access | None:
