@@ -101,6 +101,7 @@ def test_a_long_row_is_cut(target, function, shape, monkeypatch):
 
 @pytest.mark.parametrize("target", ["cpu", "shim"])
 def test_any_length_compiles_once(target):
+    torch.compiler.reset()  # or the code of another target would be used again
     with generating_for(target):
         scan = torch.compile(lambda x: x.cumsum(1) / x.sum(1, keepdim=True), backend=meshfuse.backend, dynamic=True)
         for length in (7, 64, 333, 5000):

@@ -190,6 +190,7 @@ def test_bad_offsets_and_negative_counts_raise():
 @on_targets
 def test_sums_repeat_bit_for_bit_at_any_size(target):
     device = device_of(target)
+    torch.compiler.reset()  # or the code of another target would be used again
     with generating_for(target):
         add = torch.compile(
             lambda x, index, values: x.index_add(0, index, values), backend=meshfuse.backend, dynamic=True

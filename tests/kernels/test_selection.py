@@ -100,6 +100,7 @@ def test_a_longer_row_goes_to_the_library_whole():
 
 @on_targets
 def test_any_length(target):
+    torch.compiler.reset()  # or the code of another target would be used again
     with generating_for(target):
         least = torch.compile(
             lambda x: x.sort().values[:, :2] + x.topk(2).values, backend=meshfuse.backend, dynamic=True

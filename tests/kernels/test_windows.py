@@ -128,6 +128,7 @@ def test_a_pooled_input_is_written_as_vectors():
 @on_targets
 @pytest.mark.parametrize("name", ["max", "adaptive average", "bilinear", "bilinear at the corners", "reflected"])
 def test_any_size(target, name):
+    torch.compiler.reset()  # or the code of another target would be used again
     with generating_for(target):
         compiled = torch.compile(PLANES[name], backend=meshfuse.backend, dynamic=True, fullgraph=True)
         for shape in ((2, 3, 9, 14), (3, 2, 16, 11)):
