@@ -67,6 +67,18 @@ def test_a_few_values_go_to_each_long_row(target, dim, shape):
     check(target, lambda x, *rest: (x * 2).scatter_add(dim, *rest), x, places, whole(*shape), exact=True)
 
 
+@on_targets
+def test_a_sparse_16_bit_gradient_rounds_once(target):
+    def spread(places, values):
+        return values.new_zeros(3, 9000).scatter_add(1, places, values)
+
+    device, places = device_of(target), skewed(9000, 3000).view(3, 1000)
+    values = whole(3, 1000, dtype=torch.bfloat16).abs()
+    with generating_for(target):
+        actual = meshfuse.jit(spread)(places.to(device), values.to(device))
+    assert torch.equal(actual.cpu(), spread(places, values.float()).bfloat16())
+
+
 @pytest.mark.parametrize("count, sorts", [(4096, 0), (4097, 1)])
 def test_scatters_by_the_same_indices_share_a_library_sort_and_few_need_none(count, sorts):
     def twice(x, index, values):

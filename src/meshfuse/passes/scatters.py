@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.combiners import MIN, SUM, merges_atomically
 from meshfuse.graph.ir import (
@@ -36,6 +37,7 @@ from meshfuse.graph.ops.call import Call, Operand, aten
 from meshfuse.graph.symbolic import Size, flatten, hint, is_fixed_below, leaves_of, product
 from meshfuse.targets.target import Targets
 
+_CAST = Pointwise(P.cast)
 _MOST_TURNS = 16  # values that one thread takes in turn in less time than a sort needs
 _MANY_ROWS = 8192  # with indices of their own; a thread for each keeps a GPU busy
 _LONGEST_NETWORK = 4096  # keys; the library spreads more over several blocks
@@ -51,9 +53,12 @@ _VALUES_PER_COPY = 1 << 12
 
 def sort_scatters(graph: Graph, targets: Targets) -> Graph:
     updated = {update.target for update in graph.updates}
-    shared = _Shared()
+    shared, users = _Shared(), graph.users()
+    results = {each.value for each in (*graph.outputs, *graph.updates) if isinstance(each.value, Node)}
 
     def rewritten(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+        if node.op == _CAST and isinstance(node.inputs[0].op, Accumulate):
+            return Tensor(builder, inputs[0]).to(node.dtype).node  # it may undo the widening below
         if not isinstance(node.op, Accumulate) or node.op.accumulation.is_unique:
             return None
         target = targets(node.device)
@@ -64,8 +69,12 @@ def sort_scatters(graph: Graph, targets: Targets) -> Graph:
             return scatter.over_copies().node if scatter.is_crowded else None
         if scatter.is_quick_in_turn:
             return None
-        is_sparse = scatter.is_sparse(is_in_place=_first_version(node) in updated)
-        return (scatter.by_value() if is_sparse else scatter.by_place()).node
+        if not scatter.is_sparse(is_in_place=_first_version(node) in updated):
+            return scatter.by_place().node
+        # Into an empty base, a total can be written as its one user wants it. That saves a pass over the whole.
+        is_only_cast = [user.op for user in users[node]] == [_CAST] and node not in results
+        is_narrowed = is_only_cast and scatter.is_empty and users[node][0].dtype in (torch.bfloat16, torch.float16)
+        return scatter.by_value(users[node][0].dtype if is_narrowed else node.dtype).to(node.dtype).node
 
     return rewrite(graph, rewritten) if any(isinstance(node.op, Accumulate) for node in graph.nodes) else graph
 
@@ -138,6 +147,10 @@ class _Scatter:
         batch = product(self.values.shape[dim] for dim in self.batch)
         return is_fixed_below(self.turns, _MOST_TURNS + 1) or hint(batch) >= _MANY_ROWS
 
+    @property
+    def is_empty(self) -> bool:
+        return self.base.constant == self.combiner.neutral(self.base.dtype)
+
     def is_sparse(self, is_in_place: bool) -> bool:
         if is_in_place:
             return hint(self.rows) > hint(self.entries)
@@ -170,25 +183,26 @@ class _Scatter:
             shape = tuple(self.base.shape[dim] for dim in self.row_dims) + (x.shape[1:] or (1,) * len(self.features))
             return x.reshape(shape).permute([dims.index(dim) for dim in range(self.base.rank)])
 
-        if self.base.constant == self.combiner.neutral(self.base.dtype):
+        if self.is_empty:
             return like_base(totals).to(self.base.dtype)
         merged = self.base.to(totals.dtype).map(self.combiner.primitive, like_base(totals)).to(self.base.dtype)
         return merged.where(like_base(starts < stops), self.base)
 
-    def by_value(self) -> Tensor:
+    def by_value(self, dtype: torch.dtype) -> Tensor:
         """The first entry of each segment merges its total into the base. No other row is touched."""
         keys, order = self._sorted()
         starts = keys.places(0).to(_narrowest(self.entries + _CHUNK, torch.int32))
         is_first = _differs_from_neighbour(keys, -1) & (keys < keys.size(self.rows).to(keys.dtype))
         ends = (starts + 1).where(_differs_from_neighbour(keys, 1), keys.size(self.entries).to(starts.dtype))
         stops = ends.reshape(self.runs).flipped(1).scan(MIN, 1)[0].flipped(1).reshape((self.entries,))
-        totals = self._totals(keys, order, starts, stops.where(is_first, starts)).to(self.base.dtype)
+        totals = self._totals(keys, order, starts, stops.where(is_first, starts)).to(self.base.dtype).to(dtype)
 
         places = [self._places_along(dim).take(0, order).where(is_first, -1) for dim in self.row_dims]
         index = dict(zip(self.features.values(), positions(totals.shape)[1:]))
         index |= {dim: looked_up(number, self.base.shape[dim]) for number, dim in enumerate(self.row_dims)}
         op = Accumulate(tuple(index[dim] for dim in range(self.base.rank)), Accumulation(self.combiner, is_unique=True))
-        return self.builder.tensor(op, [self.base, totals, *map(self._over_features, places)], self.base.type)
+        base = self.base.to(dtype)
+        return self.builder.tensor(op, [base, totals, *map(self._over_features, places)], base.type)
 
     def _places_along(self, dim: int) -> Tensor:
         """Where each entry goes along one of the base's dims."""
