@@ -86,6 +86,7 @@ def test_scatters_by_the_same_indices_share_a_library_sort_and_few_need_none(cou
 
     report = check("shim", twice, whole(50, 4), skewed(50, count), whole(count, 4), exact=True)
     assert report.library_calls == ["aten.sort.stable"] * sorts
+    assert all("index" in kernel.name for kernel in report.kernels)
 
 
 @on_targets

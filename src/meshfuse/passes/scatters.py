@@ -276,8 +276,10 @@ def _sorted_by_network(keys: Tensor, largest: Size) -> tuple[Tensor, Tensor]:
 
 def _sorted_by_library(keys: Tensor) -> tuple[Tensor, Tensor]:
     sort = Call(aten.sort.stable, (Operand(0),), {"stable": True}, role=Role.LIBRARY, has_dense_results=True)
-    builder = keys.builder
-    call = builder.add(sort, [keys.stored().node], None)
+    builder, origin, operand = keys.builder, keys.builder.origin, keys.stored().node
+    builder.origin = replace(origin, op=str(aten.sort.stable))  # or the scatter itself would count as a call
+    call = builder.add(sort, [operand], None)
+    builder.origin = origin
     types = (keys.type, replace(keys.type, dtype=torch.int64))
     keys, order = (Tensor(builder, builder.add(Result((1,), (n,)), [call], types[n])) for n in (0, 1))
     return keys, order
