@@ -99,6 +99,12 @@ def test_a_long_row_is_cut(target, function, shape, monkeypatch):
     assert schedules(check(target, function, whole(*shape), exact=True)).count("then") >= 2
 
 
+@on_targets
+@pytest.mark.parametrize("shape, dim", [((70_000,), 0), ((2, 70_000), 1), ((70_000, 4), 0)])
+def test_a_long_scan_beside_a_result_for_each_row(target, shape, dim):
+    check(target, lambda x: (x.sum(dim) * 2, x.cumsum(dim), x.cumsum(dim).amax(dim)), whole(*shape), exact=True)
+
+
 @pytest.mark.parametrize("target", ["cpu", "shim"])
 def test_any_length_compiles_once(target):
     torch.compiler.reset()  # or the code of another target would be used again

@@ -59,7 +59,9 @@ def _stores_of(values: Sequence[Scalar], axes: Sequence[Axis], name: str) -> lis
 
 @functools.lru_cache(maxsize=256)
 def scan_in_pieces(kernel: Kernel, length: int, prefix: str) -> tuple[list[Kernel], Scratch]:
-    """The three launches, for one round of scans and pieces of `length` positions."""
+    """The three launches, for one round of scans and pieces of `length` positions. A fourth stores what is per row."""
+    per_row = tuple(store for store in kernel.stores if store.axes != frozenset(kernel.axes))
+    kernel = replace(kernel, stores=tuple(store for store in kernel.stores if store not in per_row))
     piece, within = Axis("stretch", ceil_div(extent_of(kernel.reduced), length)), Axis("within", length)
     at = len(kernel.parallel) if kernel.reduces_innermost else kernel.axes.index(kernel.reduced[0])
     axes = (*kernel.parallel[:at], piece, within, *kernel.parallel[at:])
@@ -83,6 +85,8 @@ def scan_in_pieces(kernel: Kernel, length: int, prefix: str) -> tuple[list[Kerne
         Kernel(pieces, (piece,), tuple(carries)),
         Kernel(axes, (within,), tuple(store.rewritten(rewrite) for store in stores)),
     ]
+    if per_row:  # last, since it may overwrite what the scans read
+        kernels.append(coalesce(Kernel(kernel.parallel, (), per_row)))
     return kernels, tuple((store.buffer, extent_of(pieces)) for store in totals + carries)
 
 

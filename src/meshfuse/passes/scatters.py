@@ -54,7 +54,8 @@ _VALUES_PER_COPY = 1 << 12
 def sort_scatters(graph: Graph, targets: Targets) -> Graph:
     updated = {update.target for update in graph.updates}
     shared, users = _Shared(), graph.users()
-    results = {each.value for each in (*graph.outputs, *graph.updates) if isinstance(each.value, Node)}
+    results = {update.value for update in graph.updates}
+    results |= {output.value for output in graph.outputs if isinstance(output.value, Node)}
 
     def rewritten(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == _CAST and isinstance(node.inputs[0].op, Accumulate):
