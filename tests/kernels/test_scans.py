@@ -78,6 +78,16 @@ def test_scans_along_two_axes_are_two_kernels(target):
     assert len(check(target, lambda x: x.cumsum(0).cumsum(1), whole(32, 32), exact=True).kernels) == 2
 
 
+@on_every_processor
+@pytest.mark.parametrize("width", [3, 19])
+@pytest.mark.parametrize("scan", [torch.cumsum, torch.cummax])
+def test_a_row_that_lies_in_several_runs(target, scan, width):
+    def function(x):
+        return scan((x[:, :, :width] - 9).flatten(1), 1), scan(x[:, 0].repeat_interleave(width, 1), 1)
+
+    check(target, function, whole(4, 5, 24), exact=True)
+
+
 @on_targets
 def test_in_place(target):
     check(target, lambda x: x.cumsum_(1) + 1, whole(4, 300), exact=True)

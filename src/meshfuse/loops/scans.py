@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.symbolic import Size
+from meshfuse.kernel.ir import digits_of
 from meshfuse.kernel.scalars import Prefix, Reduction, walk
-from meshfuse.loops.accumulate import Accumulator, State
+from meshfuse.loops.accumulate import Accumulator, State, choose, identity_of
 from meshfuse.loops.builder import Code
 from meshfuse.loops.ir import Value
 from meshfuse.loops.points import Point
@@ -36,7 +37,7 @@ class Scanner:
             carry.clear(slot)
 
     def visit(self, points: Sequence[Point], slot: Value | None = None) -> None:
-        """Gives the points their prefixes. What lies past the end of a row comes last, and so needs no mask."""
+        """Gives the points their prefixes."""
         if not self.carries:
             return
         for point in points:
@@ -44,8 +45,16 @@ class Scanner:
         for prefix in walk(self.roots, lambda scalar: scalar in points[0].values):
             if isinstance(prefix, Prefix) and prefix not in points[0].values:
                 carry = self.carries[prefix.parts[0]]
-                states = [tuple(self.code.spread(at.value(part), at.lanes) for part in prefix.state) for at in points]
+                states = [self._state_at(point, prefix) for point in points]
                 running, after = self.scan(prefix.combiner, carry.get(slot), states)
                 carry.set(after, slot)
                 for point, state in zip(points, running):
                     point.values.update(zip(prefix.parts, state))
+
+    def _state_at(self, point: Point, prefix: Prefix) -> State:
+        """Lanes past the end of a row come last, and need no mask. Those past the end of an inner axis do."""
+        state = tuple(self.code.spread(point.value(part), point.lanes) for part in prefix.state)
+        axes = frozenset(digits_of(prefix.along))
+        if len(axes) == 1 or (inside := point.inside(axes)) is None:
+            return state
+        return choose(inside, state, identity_of(self.code, prefix.combiner, [part.dtype for part in state]))
