@@ -108,3 +108,8 @@ def test_any_length(target):
         for length in (5, 40, 300, 8200):
             x = tied(3, length, kinds=1000).to(device_of(target))
             assert torch.equal(least(x), x.sort().values[:, :2] + x.topk(2).values)
+
+
+@pytest.mark.parametrize("length, count", [(3, 3), (15, 4), (40, 3)])
+def test_a_few_of_the_best_doubles_are_summed(length, count):
+    check("cpu", lambda x: x.topk(count).values.sum(-1), torch.randn(8, length, dtype=torch.float64))

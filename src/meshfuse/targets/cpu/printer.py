@@ -8,6 +8,7 @@ import torch
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.primitives import ByKind
+from meshfuse.kernel.scalars import Space
 from meshfuse.loops.ir import (
     Alias,
     Array,
@@ -345,7 +346,10 @@ class Printer:
         element, lanes = _memory_type(value.dtype), value.lanes
         type, address, size = _vector(element, lanes), self.address(place), value.dtype.itemsize
         stored = self.temporary(f"zext {_typed(value)} to {type}") if value.dtype == torch.bool else _name(value)
-        if self.code.processor.has("avx512f") and lanes == self.code.lanes and element in ("i8", "i16", "i32"):
+        is_narrow = lanes == self.code.lanes and element in ("i8", "i16", "i32")
+        # What is read back whole from the stack must not go through the asm: LLVM 22.1 aborts on widening part of it.
+        is_read_back = place.buffer.space is Space.SHARED and place.mask is None
+        if self.code.processor.has("avx512f") and is_narrow and not is_read_back:
             # LLVM 22.1 folds a truncation into a masked store and, if the mask is one lane, writes the wide element.
             # It also makes masked stores of plain ones. An empty asm hides where the value came from.
             stored = self.temporary(f'call {type} asm "", "=v,0"({type} {stored})')
