@@ -180,12 +180,12 @@ def test_hidden_blocks_are_not_read(target, attend, mask):
     query, keys, values = (x.to(device_of(target)) for x in operands(tokens=512, batch=1, dtype=torch.float16))
     compiled = meshfuse.jit(function)
     for length in (300, 64, 1):
-        expected = attend(query, keys[:, :, :length], values[:, :, :length])
+        expected = attend(*(x.double() for x in (query, keys[:, :, :length], values[:, :, :length])))
         unread = -(-length // 32) * 32
         keys[:, :, unread:] = values[:, :, unread:] = torch.nan
         with generating_for(target):
             actual = compiled(query, keys, values, torch.tensor(length, device=query.device))
-        torch.testing.assert_close(actual, expected, rtol=2**-8, atol=2**-8)
+        torch.testing.assert_close(actual.double(), expected, rtol=2**-8, atol=2**-8)
 
 
 @on_targets

@@ -113,6 +113,14 @@ def test_a_depthwise_convolution_of_two_dims(target, channels_last):
     assert bool(report.library_calls) == (channels_last and target == "cuda")
 
 
+@on_targets
+@pytest.mark.parametrize("pool, shape", [(F.adaptive_avg_pool2d, (2, 5, 3, 8)), (F.adaptive_avg_pool3d, (2, 5, 3, 4, 8))])
+def test_a_global_average_of_channels_last(target, pool, shape):
+    x = torch.randn(shape).movedim(-1, 1).requires_grad_()
+    check_generated(target, lambda x: pool(x.relu(), 1).flatten(1) * 2, x)
+    assert meshfuse.jit(pool)(x, 1).stride() == pool(x, 1).stride()
+
+
 def test_neighbouring_taps_are_read_as_vectors():
     with generating_for("shim"):
         (kernel,) = meshfuse.explain(F.avg_pool1d, torch.ones(64, 512, dtype=torch.bfloat16), 3, 1, 1).kernels

@@ -10,7 +10,7 @@ from torch.nn import _reduction, functional
 from meshfuse.frontend.aten.checks import checked
 from meshfuse.frontend.repairs.associative_scan import associative_scan
 from meshfuse.frontend.repairs.interpolation import interpolate
-from meshfuse.frontend.torch_internals import associative_scan_op
+from meshfuse.frontend.torch_internals import associative_scan_op, suggest_memory_format
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -39,9 +39,23 @@ def multilabel_margin_loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
+def _adaptive_average(pool: Callable[..., Tensor], dims: int) -> Callable[..., Tensor]:
+    def adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+        """torch gives the mean of a channels-last image its strides by `as_strided_`, which would cut the graph."""
+        sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * dims
+        is_global = len(sizes) == dims and all(isinstance(size, int) and size == 1 for size in sizes)
+        if not is_global or input.dim() != dims + 2 or suggest_memory_format(input) == torch.contiguous_format:
+            return pool(input, output_size)
+        return input.movedim(1, -1).mean(tuple(range(1, dims + 1)), keepdim=True).movedim(-1, 1)
+
+    return adaptive_average
+
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.one_hot: one_hot,
     functional.multilabel_margin_loss: multilabel_margin_loss,
     functional.interpolate: interpolate,
+    functional.adaptive_avg_pool2d: _adaptive_average(functional.adaptive_avg_pool2d, 2),
+    functional.adaptive_avg_pool3d: _adaptive_average(functional.adaptive_avg_pool3d, 3),
     associative_scan_op: associative_scan,
 }
