@@ -114,7 +114,9 @@ def test_a_depthwise_convolution_of_two_dims(target, channels_last):
 
 
 @on_targets
-@pytest.mark.parametrize("pool, shape", [(F.adaptive_avg_pool2d, (2, 5, 3, 8)), (F.adaptive_avg_pool3d, (2, 5, 3, 4, 8))])
+@pytest.mark.parametrize(
+    "pool, shape", [(F.adaptive_avg_pool2d, (2, 5, 3, 8)), (F.adaptive_avg_pool3d, (2, 5, 3, 4, 8))]
+)
 def test_a_global_average_of_channels_last(target, pool, shape):
     x = torch.randn(shape).movedim(-1, 1).requires_grad_()
     check_generated(target, lambda x: pool(x.relu(), 1).flatten(1) * 2, x)
