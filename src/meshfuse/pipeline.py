@@ -23,6 +23,7 @@ from meshfuse.host.expiring_terms import copy_expiring_terms
 from meshfuse.host.ir import HostProgram
 from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
+from meshfuse.host.reuse import reuse_donated_memory
 from meshfuse.host.waits import sink_waits
 from meshfuse.passes.capture import capture_obstacle, mutated_inputs
 from meshfuse.passes.implementations import choose_implementations
@@ -133,6 +134,7 @@ def compile_graph(
     program = passes.run(mark_settled_buffers, program, targets)
     program = passes.run(sink_waits, program)
     program = passes.run(copy_expiring_terms, program)
+    program = passes.run(reuse_donated_memory, program)
     program = passes.run(insert_frees, program)
 
     kernels = passes.run(plan_kernels, program, targets)

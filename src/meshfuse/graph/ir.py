@@ -216,6 +216,7 @@ class InMemory(Op):
 class Input(InMemory):
     position: int
     value: Size | None = None  # what an integer argument is called in sizes
+    is_donated: bool = False  # it was made only to be saved for this backward pass
 
 
 @dataclass(frozen=True, eq=False)

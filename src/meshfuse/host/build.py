@@ -99,7 +99,9 @@ class _HostBuilder:
         self.sizes.require(value for value in returned if isinstance(value, Expr))
         self.statements.append(Return(tuple(returned)))
         kernels = tuple(kernel for _, kernel in self.kernels.values())
-        return HostProgram(tuple(self.names[node] for node in inputs), self.constants, kernels, tuple(self.statements))
+        arguments = tuple(self.names[node] for node in inputs)
+        donated = frozenset(self.names[x] for x in inputs if isinstance(x.op, graph.Input) and x.op.is_donated)
+        return HostProgram(arguments, self.constants, kernels, tuple(self.statements), donated)
 
     def _step(self, step: Step) -> None:
         if step.kernel:

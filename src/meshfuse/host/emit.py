@@ -27,6 +27,7 @@ from meshfuse.host.ir import (
     Ref,
     Restride,
     Return,
+    Reuse,
     Statement,
     Take,
     Wait,
@@ -77,6 +78,10 @@ class _Emitter:
         match statement:
             case BindSize(symbol, source):
                 yield f"{symbol} = {source}"
+            case Reuse(name, type, strides, source):
+                yield f"{source} = {source}.detach()"  # whoever has the first object now counts as a user of its memory
+                reused = f"view({source}, {_tuple(type.shape)}, {_tuple(strides)}, 0)"
+                yield f"{name} = {reused} if is_spare({source}) else {self.allocation(statement)}"
             case Allocate(name):
                 yield f"{name} = {self.allocation(statement)}"
             case Launch(kernel, sizes, arguments):

@@ -87,6 +87,17 @@ class Allocate(Statement):
 
 
 @dataclass(frozen=True)
+class Reuse(Allocate):
+    """Takes the memory of `source`, unless someone else has that too."""
+
+    source: str
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.source]
+
+
+@dataclass(frozen=True)
 class Launch(Statement):
     kernel: int  # in `HostProgram.kernels`
     sizes: tuple[Size, ...]
@@ -254,6 +265,7 @@ class HostProgram:
     constants: Mapping[str, Any]
     kernels: tuple[NamedKernel, ...]
     statements: tuple[Statement, ...]
+    donated: frozenset[str] = frozenset()  # arguments that were made only to be saved for this backward pass
 
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:

@@ -43,6 +43,15 @@ def alias(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], 
     return base.as_strided(shape, strides, base.storage_offset() + offset).detach()
 
 
+def is_spare(saved: torch.Tensor) -> bool:
+    """Whether a backward pass may overwrite it: no later one needs it, and no other tensor has its memory."""
+    if torch_runtime.keeps_autograd_graph() or saved.storage_offset():
+        return False
+    storage = saved.untyped_storage()
+    # The two users are `saved` and `storage`. Memory that cannot be resized is borrowed, from a file or an array.
+    return torch_runtime.storage_use_count(storage._cdata) == 2 and storage.resizable()
+
+
 def on_device(index: int, run: Any, arguments: list[Any]) -> list[Any]:
     with torch.cuda.device(index):
         return run(arguments)
@@ -60,6 +69,7 @@ NAMES: dict[str, Any] = {
     "view": torch_runtime.reinterpret_tensor,
     "alias": alias,
     "restrided": restrided,
+    "is_spare": is_spare,
     "for_chunks": for_chunks,
     "in_turn": in_turn,
     "on_device": on_device,

@@ -18,6 +18,9 @@ reinterpret_tensor = _guards._reinterpret_tensor
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
+keeps_autograd_graph = torch._C._autograd._get_current_graph_task_keep_graph
+storage_use_count = torch._C._storage_Use_Count
+
 frame_evaluation = torch._C._dynamo.eval_frame
 record_op = torch._C._profiler._RecordFunctionFast
 without_dispatch_modes = torch._C._DisableTorchDispatch

@@ -115,7 +115,8 @@ class _Converter:
         if node.op == "placeholder":
             value = self.sizes.size(example) if isinstance(example, torch.SymInt) else None
             self.input_count += 1
-            return self._in_memory(Input(self._strides(example), self.input_count - 1, value), [], example)
+            op = Input(self._strides(example), self.input_count - 1, value, node.meta.get("is_donated", False))
+            return self._in_memory(op, [], example)
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.module)
             if isinstance(constant, fx.GraphModule):

@@ -40,6 +40,7 @@ class Compiler:
         self.forward: CompiledGraph | None = None
         self.backward: CompiledBackward | None = None
         self.convention: Convention | None = None
+        self.donated: list[int] = []  # the backward's inputs that no caller ever sees
 
     def compile(self, module: nn.Module, inputs: Sequence[Any]) -> Compilation:
         general = run_aot_autograd(module, inputs, self._inference, self._forward, self._backward)
@@ -58,7 +59,8 @@ class Compiler:
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
         if metadata.bw_donated_idxs:
-            # We never overwrite a saved tensor, and while any is on offer AOTAutograd refuses retain_graph=True.
+            self.donated = list(metadata.bw_donated_idxs)
+            # While any is on offer AOTAutograd refuses retain_graph=True. We check for that in each call instead.
             metadata.bw_donated_idxs.clear()
         self.convention = Convention.read(metadata, module)
         replay = None
@@ -69,11 +71,13 @@ class Compiler:
 
     def _backward(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
         assert self.forward is not None
-        replay = None
+        replay, placeholders = None, module.graph.find_nodes(op="placeholder")
         if self.forward.is_replayed:  # only then do the saved tensors stay at the same addresses
-            placeholders = module.graph.find_nodes(op="placeholder")
             saved = [position for position, node in enumerate(placeholders) if not is_tangent(node)]
             replay = plan_replay(module, saved, results=len(module.graph.output_node().args[0]))  # type: ignore[arg-type]
+        else:
+            for position in self.donated:
+                placeholders[position].meta["is_donated"] = True
         self.backward = CompiledBackward(module, replay, self.settings.build, self.settings.reject_double_backward)
         return backward_entry(self.backward)
 
