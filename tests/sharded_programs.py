@@ -71,6 +71,7 @@ PROGRAMS = {
     "pooling": (lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(x, 2), 2, 1), 2), (2, 4, 8, 8)),
     "scans": (lambda x: (x.cumsum(0), x.detach().cumprod(1), x.detach().logcumsumexp(-1)), (4, 6, 2)),
     "sorting": (lambda x: (*x.sort(1), *x.sort(dim=0, stable=True), *x.topk(2)), (4, 6, 3)),
+    "long_sorting": (lambda x: (*x.sort(1), *x.sort(dim=1, stable=True), *x.topk(1025)), (2, 8200)),
     "scatter_reduce": (lambda x, i: x.detach().scatter_reduce(1, i, x.detach().cos(), "amax"), (4, 6), distinct(4, 6)),
     "pointwise_calls": (lambda x, y: torch.igamma(x.detach().abs(), y.detach().abs()) + x.digamma(), (4, 6), (6,)),
 }
