@@ -118,10 +118,6 @@ def has_no_data(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_zero_tensor(value)
 
 
-def count_users(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
-
-
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

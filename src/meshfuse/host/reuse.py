@@ -9,13 +9,15 @@ from dataclasses import replace
 from meshfuse.graph.symbolic import hint, product, substitute
 from meshfuse.host.ir import Allocate, HostProgram, Launch, Pointer, Reuse
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.scalars import TRUE, Load
+from meshfuse.kernel.scalars import TRUE
 from meshfuse.kernel.scopes import Kind
 
 _FEWEST_BYTES = 4 << 20  # that repay the check in each call
 
 
 def reuse_donated_memory(program: HostProgram) -> HostProgram:
+    if not program.donated:
+        return program
     statements = list(program.statements)
     last_read = {name: time for time, statement in enumerate(statements) for name in statement.reads}
     for time, (allocation, launch) in enumerate(zip(program.statements, program.statements[1:])):
@@ -39,8 +41,7 @@ def _read_where_written(kernel: object, launch: Launch, allocation: Allocate) ->
     is_whole = store.mask is TRUE and substitute(extent_of(store.axes), sizes) == product(allocation.type.shape)
     if passed[store.buffer] != Pointer(allocation.name, 0, dtype) or not is_whole:
         return []
-    loads = [scalar for scalar in kernel.scalars if isinstance(scalar, Load)]
-    elsewhere = {load.buffer for load in loads if load.offset != store.offset or load.mask is not TRUE}
+    elsewhere = {load.buffer for load in kernel.loads if load.offset != store.offset or load.mask is not TRUE}
     return [
         argument.name
         for buffer, argument in passed.items()

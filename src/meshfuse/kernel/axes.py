@@ -162,13 +162,13 @@ def unroll_tiny_axes(kernel: Kernel) -> Kernel:
     def is_innermost_in_memory(axis: Axis) -> bool:
         return any(stride_along(access, axis) == 1 for access in kernel.dominant_accesses)
 
+    was_windowed = has_small_windows(kernel)
     if kernel.reduced:
-        is_short = is_tiny(extent_of(kernel.reduced)) or has_small_windows(kernel)
+        is_short = is_tiny(extent_of(kernel.reduced)) or was_windowed
         axes = kernel.reduced if is_short and not kernel.column_reductions else ()
     else:
         tiny = [axis for axis in kernel.axes if is_tiny(axis.extent) and is_innermost_in_memory(axis)]
         axes = tuple(tiny[-1:]) if len(kernel.axes) > 1 else ()
-    was_windowed = has_small_windows(kernel)
     for axis in axes:
         kernel = unroll(kernel, axis)
     if not axes:

@@ -52,10 +52,11 @@ _VALUES_PER_COPY = 1 << 12
 
 
 def sort_scatters(graph: Graph, targets: Targets) -> Graph:
+    if not any(isinstance(node.op, Accumulate) for node in graph.nodes):
+        return graph
     updated = {update.target for update in graph.updates}
     shared, users = _Shared(), graph.users()
-    results = {update.value for update in graph.updates}
-    results |= {output.value for output in graph.outputs if isinstance(output.value, Node)}
+    results = {*graph.results, *(update.value for update in graph.updates)}
 
     def rewritten(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == _CAST and isinstance(node.inputs[0].op, Accumulate):
@@ -77,7 +78,7 @@ def sort_scatters(graph: Graph, targets: Targets) -> Graph:
         is_narrowed = is_only_cast and scatter.is_empty and users[node][0].dtype in (torch.bfloat16, torch.float16)
         return scatter.by_value(users[node][0].dtype if is_narrowed else node.dtype).to(node.dtype).node
 
-    return rewrite(graph, rewritten) if any(isinstance(node.op, Accumulate) for node in graph.nodes) else graph
+    return rewrite(graph, rewritten)
 
 
 def _first_version(node: Node) -> Node:
@@ -140,13 +141,12 @@ class _Scatter:
         is_batch_first = self.entry_dims[: len(self.batch)] == self.batch and is_fixed_below(
             self.turns, _LONGEST_NETWORK + 1
         )
-        batch = product(values.shape[dim] for dim in self.batch)
-        self.runs = (batch, self.turns) if is_batch_first else (1, self.entries)
+        self.batch_size = product(values.shape[dim] for dim in self.batch)
+        self.runs = (self.batch_size, self.turns) if is_batch_first else (1, self.entries)
 
     @property
     def is_quick_in_turn(self) -> bool:
-        batch = product(self.values.shape[dim] for dim in self.batch)
-        return is_fixed_below(self.turns, _MOST_TURNS + 1) or hint(batch) >= _MANY_ROWS
+        return is_fixed_below(self.turns, _MOST_TURNS + 1) or hint(self.batch_size) >= _MANY_ROWS
 
     @property
     def is_empty(self) -> bool:

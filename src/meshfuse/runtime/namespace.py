@@ -49,7 +49,7 @@ def is_spare(saved: torch.Tensor) -> bool:
         return False
     storage = saved.untyped_storage()
     # The two users are `saved` and `storage`. Memory that cannot be resized is borrowed, from a file or an array.
-    return torch_runtime.storage_use_count(storage._cdata) == 2 and storage.resizable()
+    return torch_runtime.count_users(storage) == 2 and storage.resizable()
 
 
 def on_device(index: int, run: Any, arguments: list[Any]) -> list[Any]:

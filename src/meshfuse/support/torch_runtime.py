@@ -19,11 +19,14 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 keeps_autograd_graph = torch._C._autograd._get_current_graph_task_keep_graph
-storage_use_count = torch._C._storage_Use_Count
 
 frame_evaluation = torch._C._dynamo.eval_frame
 record_op = torch._C._profiler._RecordFunctionFast
 without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+def count_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def _are_at(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:

@@ -10,6 +10,7 @@ from meshfuse.frontend.aten.dtypes import FLOATS
 from meshfuse.frontend.aten.indexing import accumulated, can_look_up, placed_at
 from meshfuse.frontend.aten.rules import Site, aten, lowers
 from meshfuse.frontend.aten.scatters import occurrences, summed_by_row
+from meshfuse.frontend.aten.taps import has_elements
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import MAX, MIN, SUM, Simple
@@ -26,7 +27,7 @@ def _bag_of_each(offsets: Tensor, entries: Size) -> Tensor:
 
 def _can_bag(weight: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     is_flat = indices.dim() == offsets.dim() == 1 and weight.dim() == 2
-    is_filled = is_flat and guard_or_false(indices.numel() > 0) and guard_or_false(offsets.numel() > 1)
+    is_filled = is_flat and has_elements(indices) and guard_or_false(offsets.numel() > 1)
     return is_filled and can_look_up(weight, indices) and can_look_up(weight, offsets)
 
 
@@ -90,11 +91,7 @@ def _fitted(x: Tensor, shape: Shape) -> Tensor:
 def _is_dense_and_unscaled(*args: Any) -> bool:
     """Eager's scaling by frequency differs between devices."""
     scale_grad_by_freq, _, sparse = args[7:10]
-    return (
-        not (scale_grad_by_freq or sparse)
-        and guard_or_false(args[1].numel() > 0)
-        and guard_or_false(args[0].numel() > 0)
-    )
+    return not (scale_grad_by_freq or sparse) and has_elements(args[1]) and has_elements(args[0])
 
 
 def _gradient_of_entries(grad: Tensor, offsets: Tensor, entries: Size, sizes: Tensor | None = None) -> Tensor:

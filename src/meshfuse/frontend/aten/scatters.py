@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from meshfuse.frontend.aten.dtypes import FLOATS, INTEGERS, NUMBERS
 from meshfuse.frontend.aten.indexing import accumulated, can_look_up, has_same_rank, in_range, index_along, placed_at
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
+from meshfuse.frontend.aten.taps import has_elements
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Tensor, with_extent
 from meshfuse.graph.combiners import MAX, MIN, PRODUCT, SUM
@@ -117,7 +118,7 @@ def _can_count(x: torch.Tensor, bins: Any = 100, min: Any = 0, max: Any = 0) -> 
     """For 16 bits, the CPU's kernel rounds in ways of its own."""
     is_fixed = all(isinstance(end, int | float) and math.isfinite(end) for end in (min, max))
     is_wide = x.dtype in (torch.float32, torch.float64) or (x.is_cuda and x.dtype in (torch.int32, torch.int64))
-    return is_fixed and is_wide and min <= max and (min != max or guard_or_false(x.numel() > 0))
+    return is_fixed and is_wide and min <= max and (min != max or has_elements(x))
 
 
 @lowers(aten.histc.default, when=_can_count, dtypes=NUMBERS)
@@ -142,7 +143,7 @@ def count_of_bins(least: torch.Tensor, most: torch.Tensor, at_least: int) -> int
 
 
 def _can_bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> bool:
-    is_filled = x.dim() == 1 and guard_or_false(x.numel() > 0) and x.dtype in INTEGERS
+    is_filled = x.dim() == 1 and has_elements(x) and x.dtype in INTEGERS
     return is_filled and weights is None and guard_or_false(minlength >= 0)
 
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.frontend.aten.dtypes import NUMBERS
 from meshfuse.frontend.aten.rules import Site, aten, lowers
+from meshfuse.frontend.aten.taps import has_elements
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import MIN
 from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
@@ -159,7 +160,7 @@ def median_along(site: Site, x: Tensor, dim: int, keepdim: bool = False) -> Sequ
 
 @lowers(
     aten.median.default,
-    when=lambda x: guard_or_false(x.numel() > 0) and guard_or_false(x.numel() <= LONGEST_SORTED),
+    when=lambda x: has_elements(x) and guard_or_false(x.numel() <= LONGEST_SORTED),
     dtypes=NUMBERS,
 )
 def median(site: Site, x: Tensor) -> Tensor:

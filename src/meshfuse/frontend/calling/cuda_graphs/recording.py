@@ -15,7 +15,8 @@ import torch
 
 from meshfuse.frontend.calling.cuda_graphs import device
 from meshfuse.frontend.calling.cuda_graphs.plan import ReplayPlan
-from meshfuse.frontend.torch_internals import copy_all, count_users, storage_id
+from meshfuse.frontend.torch_internals import copy_all, storage_id
+from meshfuse.support.torch_runtime import count_users
 
 # Kernels come in variants by whether their arguments are aligned to this many bytes.
 ALIGNMENT = 16
