@@ -17,13 +17,14 @@ from meshfuse.frontend.jit import graphs
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Processor, host_processor
 from meshfuse.targets.cpu.planning import measures
 from meshfuse.targets.cpu.target import CpuTarget
-from meshfuse.targets.cuda.machine import Gpu
+from meshfuse.targets.cuda.machine import HOPPER_SHARED_BYTES, Gpu
 
 _AVX2 = Processor("haswell", "+avx,+avx2,+fma,+f16c")
 _PORTABLE = Processor("generic", "")
 _STAND_INS = {
     "shim": ShimTarget(),
     "shim-sm80": ShimTarget(Gpu(architecture=80, multiprocessors=4)),
+    "shim-hopper": ShimTarget(Gpu(architecture=90, multiprocessors=4, shared_bytes=HOPPER_SHARED_BYTES)),
     "avx2": CpuTarget(_AVX2),
     "portable": CpuTarget(_PORTABLE),
     "non-temporal": CpuTarget(replace(host_processor(), last_cache_bytes=0)),

@@ -27,6 +27,7 @@ from meshfuse.host.reuse import reuse_donated_memory
 from meshfuse.host.waits import sink_waits
 from meshfuse.passes.capture import capture_obstacle, mutated_inputs
 from meshfuse.passes.implementations import choose_implementations
+from meshfuse.passes.large_products import Candidates
 from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
 from meshfuse.passes.nesting import reduce_rows_first
@@ -152,12 +153,12 @@ def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fus
     """The passes that the graph and each body in it go through on their own."""
     graph = passes.run(choose_implementations, graph, targets, limits)
     graph = passes.run(sort_scatters, graph, targets)
-    graph = passes.run(pad_matmuls, graph, targets)
+    graph = passes.run(pad_matmuls, graph, targets, Candidates(graph, targets, limits))
     graph = passes.run(reduce_rows_first, graph)
     graph = passes.run(scatter_into_bases, graph)
     graph = passes.run(plan_memory, graph)
 
-    fusion = passes.run(fuse, graph)
+    fusion = passes.run(fuse, graph, Candidates(graph, targets, limits))
     fusion = passes.run(free_temporaries_early, fusion)
     fusion = passes.run(start_collectives_early, fusion)
 

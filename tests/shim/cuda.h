@@ -5,12 +5,13 @@
 #define __launch_bounds__(...)
 
 struct Thread {
-  struct { unsigned x, y; } index, block;
+  struct { unsigned x, y; } index, block, grid;
   char* shared;
 };
 extern "C" {
 extern Thread* shim_thread;
 void shim_block_barrier();
+void shim_warp_barrier();
 void shim_cluster_barrier();
 void shim_gather_warp(const void* ours, void* everyones, int bytes);
 int shim_lane();
@@ -33,8 +34,10 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 #define threadIdx (shim_thread->index)
 #define blockIdx (shim_thread->block)
+#define gridDim (shim_thread->grid)
 #define shared_memory (shim_thread->shared)
 #define __syncthreads shim_block_barrier
+#define __syncwarp shim_warp_barrier
 #define assert(condition) ((condition) ? void() : shim_fail("device-side assert: " #condition))
 
 template <class To, class From>

@@ -9,7 +9,7 @@
 #include <vector>
 
 struct Thread {
-  struct { unsigned x, y; } index, block;
+  struct { unsigned x, y; } index, block, grid;
   char* shared;
 };
 
@@ -62,6 +62,7 @@ static void wait_at(Barrier& barrier) {
 
 void shim_fail(const char* message) { failure = message; }
 void shim_block_barrier() { wait_at(*current().whole_block); }
+void shim_warp_barrier() { wait_at(*current().warp); }
 void shim_cluster_barrier() { wait_at(cluster); }
 
 char* shim_shared_of(unsigned rank) {
@@ -101,9 +102,10 @@ __attribute__((noinline)) static void resume(Fiber& fiber) {
 }
 
 // Returns null, or what went wrong.
-const char* shim_launch(void (*entry)(const void*), const void* packed, int blocks, int x, int y, int cluster_size, int shared_bytes) {
+const char* shim_launch(void (*entry)(const void*), const void* packed, int blocks, int x, int y, int cluster_size,
+                        int shared_bytes, int most_shared_bytes) {
   const int threads = x * y, warps = (threads + kWarp - 1) / kWarp;
-  if (blocks < 1 || threads < 1 || threads > 1024 || blocks % cluster_size || shared_bytes > (99 << 10))
+  if (blocks < 1 || threads < 1 || threads > 1024 || blocks % cluster_size || shared_bytes > most_shared_bytes)
     return "invalid launch configuration";
   kernel = entry, arguments = packed, failure = nullptr;
   const int padded = (shared_bytes + kCanaryBytes + 15) / 16 * 16;
@@ -120,7 +122,7 @@ const char* shim_launch(void (*entry)(const void*), const void* packed, int bloc
       for (int number = 0; number < threads; ++number) {
         Fiber& fiber = fibers[rank * threads + number];
         fiber.index = {unsigned(number % x), unsigned(number / x)};
-        fiber.block = {unsigned(first + rank), 0};
+        fiber.block = {unsigned(first + rank), 0}, fiber.grid = {unsigned(blocks), 1};
         fiber.shared = shared_memories[rank], fiber.number = number, fiber.whole_block = &block_barriers[rank];
         fiber.warp = &warp_barriers[rank * warps + number / kWarp];
         ++fiber.warp->expected;

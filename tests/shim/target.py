@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import struct
 import subprocess
 import tempfile
 import threading
@@ -12,6 +13,7 @@ from meshfuse.support import cache
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.source import header
 from meshfuse.targets.cuda.target import CudaTarget
+from meshfuse.targets.cuda.tensor_maps import MAP_BYTES
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-pipe"]
@@ -34,7 +36,8 @@ def _load(source, flags, mode=ctypes.RTLD_LOCAL):
 
 @functools.cache
 def _fibers():
-    library = _load((_HERE / "fibers.cpp").read_text(), ["-O1", "-fcf-protection=none"], ctypes.RTLD_GLOBAL)
+    source = (_HERE / "fibers.cpp").read_text() + (_HERE / "background.cpp").read_text()
+    library = _load(source, ["-O1", "-fcf-protection=none"], ctypes.RTLD_GLOBAL)
     library.shim_launch.restype = ctypes.c_char_p
     return library
 
@@ -49,16 +52,16 @@ class ShimTarget(CudaTarget):
         with _one_at_a_time:
             _fibers()
         entries = "".join(
-            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const Parameter*)packed); }}\n'
+            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const {entry.parameter}*)packed); }}\n'
             for entry in source.details
         )
-        text = (
-            (_HERE / "cuda.h").read_text() + source.prelude.removeprefix(header("hardware.cuh")) + source.text + entries
-        )
-        return _load(text, ["-O0", "-fsanitize=alignment", "-Wl,--as-needed"])
+        prelude = source.prelude
+        for real, stand_in in (("hardware.cuh", "cuda.h"), ("hopper.cuh", "hopper.h")):
+            prelude = prelude.replace(header(real), (_HERE / stand_in).read_text())
+        return _load(prelude + source.text + entries, ["-O0", "-fsanitize=alignment", "-Wl,--as-needed"])
 
     def _launcher(self, built, entry, plan, blocks):
-        sizes = (entry.geometry.x, entry.geometry.y, entry.geometry.cluster, entry.shared_bytes)
+        sizes = (entry.geometry.x, entry.geometry.y, entry.geometry.cluster, entry.shared_bytes, self.gpu.shared_bytes)
 
         def launch(arguments):
             with _one_at_a_time:
@@ -67,6 +70,11 @@ class ShimTarget(CudaTarget):
                 raise RuntimeError(f"{entry.name}: {failure.decode()}")
 
         return launch
+
+    def _encode_map(self, address, extents, strides, box_rows):
+        """Refuses what the driver would."""
+        assert all(size % 16 == 0 for size in (address, *strides)) and min(extents) > 0 and box_rows <= 256
+        return struct.pack("Q6q", address, *extents, *strides, box_rows).ljust(MAP_BYTES, b"\0")
 
     def allocate(self, size):
         return torch.full((size,), 0xFF, dtype=torch.uint8)

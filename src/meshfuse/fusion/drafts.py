@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -60,6 +62,22 @@ def join(earlier: Draft, later: Draft) -> Draft:
     kept.needs = (kept.needs | gone.needs) - {kept, gone}
     kept.needed_by = (kept.needed_by | gone.needed_by) - {kept, gone}
     return kept
+
+
+def time_for(steps: Collection[Draft]) -> int | None:
+    """The earliest of their times at which all of them could run as one."""
+    needs = [need.time for step in steps for need in step.needs if need.nodes and need not in steps]
+    users = [user.time for step in steps for user in step.needed_by if user.nodes and user not in steps]
+    after, before = max(needs, default=-1), min(users, default=math.inf)
+    return min((step.time for step in steps if after < step.time < before), default=None)
+
+
+def join_all(steps: Collection[Draft]) -> Draft:
+    time = time_for(steps)
+    assert time is not None
+    joined = functools.reduce(join, sorted(steps, key=lambda step: step.time))
+    joined.time = time
+    return joined
 
 
 def finished(drafts: Sequence[Draft]) -> tuple[Step, ...]:

@@ -115,11 +115,12 @@ def _correspondences(earlier: Kernel, later: Kernel) -> Iterator[dict[Axis, Size
 def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memory: Memory) -> Kernel | Refusal:
     if any(axis in indices for axis in earlier.axes):
         earlier = earlier.rewritten(Rewriter(indices))
-    produced = {store.buffer: store for store in earlier.stores}
+    produced = {store.buffer for store in earlier.stores}
+    values = {(store.buffer, store.offset): store.value for store in earlier.stores}
 
     def forward(scalar: Scalar) -> Scalar:
         if isinstance(scalar, Load) and scalar.buffer in produced and not memory.is_partial(scalar.buffer):
-            return produced[scalar.buffer].value if produced[scalar.buffer].offset == scalar.offset else scalar
+            return values.get((scalar.buffer, scalar.offset), scalar)
         return scalar
 
     later = later.rewritten(Rewriter(indices, replace=forward))
@@ -211,7 +212,7 @@ def overwrites_safely(kernel: Kernel, memory: Memory) -> bool:
 def _hazard(kernel: Kernel, memory: Memory) -> Refusal | None:
     """Why an in-place store might overwrite an element that another position has yet to read."""
     storages = [memory.storage_of(store.buffer) for store in kernel.stores]
-    if len(set(storages)) < len(storages):
+    if len(set(storages)) < len({store.buffer for store in kernel.stores}):
         return Refusal("both write the same tensor in place")
     for store, storage in zip(kernel.stores, storages):
         for load in kernel.loads:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from meshfuse.fusion.absorb import absorb_around_products, absorb_into_selections
 from meshfuse.fusion.drafts import Draft, can_hoist, can_sink, finished, join
 from meshfuse.fusion.groups import group_products
+from meshfuse.fusion.large_products import LargeProducts
 from meshfuse.fusion.merge import Memory, Refusal, merge, overwrites_safely
 from meshfuse.fusion.roots import choose_roots
 from meshfuse.fusion.steps import Fusion
@@ -19,13 +20,14 @@ from meshfuse.graph.symbolic import hint
 from meshfuse.kernel.ir import Kernel, extent_of, footprint
 from meshfuse.kernel.lower import Placed, lower_root
 from meshfuse.kernel.scalars import Buffer, Load
+from meshfuse.passes.large_products import Candidates
 
 _NEIGHBOURHOOD = 8  # how many earlier readers of a buffer are considered for a merge
 _MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging them lengthens their results' lives
 
 
-def fuse(graph: Graph) -> Fusion:
-    return _Sweep(graph).run()
+def fuse(graph: Graph, candidates: Candidates | None = None) -> Fusion:
+    return _Sweep(graph).run(candidates)
 
 
 class _Sweep:
@@ -43,7 +45,7 @@ class _Sweep:
         self.last_mutating_call = -1
         self.memory = Memory(self._storage_of, self._is_partial, lambda buffer: self.nodes[buffer] in self.aliased)
 
-    def run(self) -> Fusion:
+    def run(self, candidates: Candidates | None) -> Fusion:
         roots = choose_roots(self.graph)
         for node in self.graph.nodes:
             if isinstance(node.op, Compound):
@@ -59,6 +61,10 @@ class _Sweep:
         if any(isinstance(node.op, ir.Reduce) and node.op.combiner is DOT for node in roots):
             absorb_around_products(self._live_steps(), self.memory, self._held_in_memory(steps))
             group_products(self._live_steps(), self.memory)
+        if candidates and candidates.results:
+            steps = self._live_steps()
+            held = self._held_in_memory([step for step in steps if step.nodes[0] not in candidates.results])
+            LargeProducts(steps, candidates, self.placed, self.memory, held).generate(self.origins)
         return Fusion(self.graph, finished(self._live_steps()), self.placed, self.owners, self.origins)
 
     def _live_steps(self) -> list[Draft]:

@@ -79,7 +79,7 @@ class _HostBuilder:
         # A copy to or from a call has that call's origin, but the kernel does none of its work.
         self.called = {
             node.origin
-            for node in fusion.graph.nodes
+            for node in (step.nodes[0] for step in fusion.steps)
             if isinstance(node.op, Compound) and node.op.role is not Role.OURS
         }
 

@@ -113,7 +113,7 @@ def fold_at_seams(kernel: Kernel, shortest_run: int = _SHORTEST_FOLDED_RUN) -> K
             if run is None or any(exact_quotient(seam, run) is None for seam in seams):
                 continue
             if axis != kernel.axes[-1] or not is_fixed_below(run, shortest_run):
-                return _fold(kernel, axis, count, run) if run != 1 or axis not in kernel.reduced else kernel
+                return fold(kernel, axis, count, run) if run != 1 or axis not in kernel.reduced else kernel
     return kernel
 
 
@@ -127,7 +127,8 @@ def _seams(kernel: Kernel, axis: Axis) -> list[Size]:
     return seams
 
 
-def _fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
+def fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
+    """Cuts an axis into `count` runs, and lets one position do the work of its place in each."""
     folded = 0 if run == 1 else Axis(f"{axis.name}f", run)
     merged: dict[Scalar, Scalar] = {}
 
@@ -149,7 +150,7 @@ def _fold(kernel: Kernel, axis: Axis, count: int, run: Size) -> Kernel:
 
 def unroll(kernel: Kernel, axis: Axis) -> Kernel:
     """Write out every position along an axis of fixed extent."""
-    return _fold(kernel, axis, hint(axis.extent), 1)
+    return fold(kernel, axis, hint(axis.extent), 1)
 
 
 @functools.lru_cache(maxsize=256)

@@ -32,6 +32,7 @@ from meshfuse.kernel.scalars import (
     Buffer,
     Checked,
     Constant,
+    Contraction,
     Load,
     LookedUp,
     NonNegative,
@@ -183,6 +184,10 @@ class Kernel:
         return [scalar for scalar in self.scalars if isinstance(scalar, Segment)]
 
     @cached_property
+    def contractions(self) -> list[Contraction]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Contraction)]
+
+    @cached_property
     def spans(self) -> list[frozenset[Axis]]:
         """The sets of its own axes that a reduction, a scan or a selection runs along."""
         spans = [axes_of(prefix.along) for prefix in self.prefixes] + [axes_of(each.rank) for each in self.rankings]
@@ -191,8 +196,9 @@ class Kernel:
 
     @cached_property
     def inner_axes(self) -> tuple[Axis, ...]:
-        """Those that only an inner reduction, a selection or a segment walks over."""
-        walkers: list[Reduction | Ranked | Segment] = [*self.reductions, *self.rankings, *self.segments]
+        """Those that only an inner reduction, a selection, a segment or a contraction walks over."""
+        walkers: list[Reduction | Ranked | Segment | Contraction]
+        walkers = [*self.reductions, *self.rankings, *self.segments, *self.contractions]
         overs = (sorted(walker.over, key=lambda axis: axis.key) for walker in walkers)
         return tuple(dict.fromkeys(axis for over in overs for axis in over if axis not in self.axes))
 
@@ -205,6 +211,8 @@ class Kernel:
     def kind(self) -> Kind:
         if any(store.accumulation for store in self.stores):
             return Kind.ACCUMULATION
+        if self.contractions:
+            return Kind.LARGE_PRODUCT
         if self.segments:
             return Kind.SEGMENTS
         if self.rankings:
@@ -357,6 +365,8 @@ def _lines(kernel: Kernel) -> Iterator[str]:
                 text = f"ranked({operands})[{number}] at {rank} among {sorted(over, key=str)}"
             case Segment(combiner, operand, along, start, stop):
                 text = f"{combiner}({names[operand]}) for {along} from {names[start]} to {names[stop]}"
+            case Contraction(along=along):
+                text = f"contraction({operands}) along {along}"
             case Checked(value, valid):
                 text = f"checked({names[value]}, {names[valid]})"
         names[scalar] = f"v{sum(name.startswith('v') for name in set(names.values()))}"

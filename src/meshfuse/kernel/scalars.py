@@ -254,6 +254,29 @@ class Segment(Scalar):
         vars(self).update(axes=self.axes - self.over)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Contraction(Scalar):
+    """One element of a large matrix product: the float32 sum of `left * right` along the inner axis `along`.
+
+    If there are `ends`, their axis numbers groups of consecutive rows, and `right` is read at the group of this row.
+    """
+
+    left: Scalar
+    right: Scalar
+    along: Size
+    at: tuple[Size, Size, Size]  # its matrix, row and column
+    ends: Scalar | None
+    dtype = torch.float32
+
+    @property
+    def over(self) -> frozenset[Axis]:
+        return axes_of(self.along) | (self.ends.axes if self.ends else frozenset())
+
+    def summarize(self, fields: tuple[Any, ...]) -> None:
+        super().summarize(fields)
+        vars(self).update(axes=self.axes - self.over)
+
+
 class LookedUp(Atom):
     """An index that is data, and has been checked to lie in range(extent)."""
 
@@ -368,6 +391,9 @@ class Rewriter:
                 return Ranked(tuple(new[part] for part in key), self.axes(over), self.index(rank), number)
             case Segment(combiner, operand, along, start, stop):
                 return Segment(combiner, new[operand], self.index(along), new[start], new[stop])
+            case Contraction(left, right, along, at, ends):
+                matrix, row, column = map(self.index, at)
+                return Contraction(new[left], new[right], self.index(along), (matrix, row, column), ends and new[ends])
             case Part(reduction, number):
                 return Part(new[reduction], number)  # type: ignore[arg-type]
         return scalar

@@ -37,11 +37,12 @@ class Kind(Enum):
     SELECTION = auto()  # rows whose elements are the least of some keys, in order
     SEGMENTS = auto()  # a map whose elements each combine a range that depends on data
     ACCUMULATION = auto()  # a map whose store combines with what is in memory
+    LARGE_PRODUCT = auto()  # a map, or one scope, of the elements of a large matrix product
 
     @property
     def is_ordered(self) -> bool:
         """Whether it needs its positions left as they are: not folded, unrolled or computed again elsewhere."""
-        return self in (Kind.SCAN, Kind.SELECTION, Kind.SEGMENTS, Kind.ACCUMULATION)
+        return self in (Kind.SCAN, Kind.SELECTION, Kind.SEGMENTS, Kind.ACCUMULATION, Kind.LARGE_PRODUCT)
 
 
 def scope_tree(reductions: Sequence[Reduction]) -> tuple[Scope, ...]:

@@ -174,6 +174,7 @@ class Alias:
 class Among(Enum):
     """The CUDA threads that meet at a barrier."""
 
+    WARP = auto()
     BLOCK = auto()
     CLUSTER = auto()
 
@@ -239,6 +240,11 @@ class MultiplyTiles:
 
 
 @dataclass(frozen=True)
+class AwaitSums:
+    """Runs the main loop of a large product, after which this thread has its sums of the current tile."""
+
+
+@dataclass(frozen=True)
 class WaitForPrevious:
     """Waits for the launch ahead of this one to end. Before it, only settled buffers may be read, and none written."""
 
@@ -270,8 +276,8 @@ class If:
 
 
 OfAnyTarget = Compute | Pick | Shuffle | Native | Read | Write | Get | Set | Transpose | Prefetch | Fail | Loop | If
-OfCuda = Atomic | ReadOnce | Barrier | Exchange | AnyInWarp | GetFromBlock | MultiplyTiles | WaitForPrevious
-Statement = OfAnyTarget | Alias | OfCuda
+OfCuda = Atomic | ReadOnce | Barrier | Exchange | AnyInWarp | GetFromBlock | WaitForPrevious
+Statement = OfAnyTarget | Alias | OfCuda | MultiplyTiles | AwaitSums
 
 
 def every_statement(statements: Sequence[Statement]) -> Iterator[Statement]:

@@ -15,15 +15,15 @@ class Limits:
         sizes = [size for node, op in inputs for size in (node.shape if node.type else (op.value or 0,))]
         #: Those that the arguments of a call give away.
         self.symbols = sorted(frozenset().union(*map(leaves_of, sizes)), key=lambda symbol: symbol.key)
-        self._values = values or {symbol: hint(symbol) for symbol in self.symbols}
+        self.values = values or {symbol: hint(symbol) for symbol in self.symbols}
         self.answers: dict[tuple[Size, int], bool] = {}
 
     def allow(self, size: Size, limit: int) -> bool:
         if isinstance(size, int):
             return size <= limit
-        if not leaves_of(size) <= self._values.keys() or is_nonnegative(size - limit - 1):
+        if not leaves_of(size) <= self.values.keys() or is_nonnegative(size - limit - 1):
             return False
-        return self.answers.setdefault((size, limit), evaluate(size, self._values.__getitem__) <= limit)
+        return self.answers.setdefault((size, limit), evaluate(size, self.values.__getitem__) <= limit)
 
     def are_equal(self, left: Size, right: Size) -> bool:
         """Tracing gives two tensors' extents different symbols unless some op has compared them."""

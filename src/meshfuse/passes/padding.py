@@ -1,6 +1,7 @@
 """Pads large 16-bit matmuls with zeros where their rows would start misaligned, as a vocabulary of 50257 makes them.
 
 cuBLAS is several times slower on those. The copies are kernels like any other, so they fuse with their neighbours.
+A product that we can generate takes any extents, so it only needs longer strides, and only where rows are misaligned.
 """
 
 from dataclasses import replace
@@ -8,19 +9,21 @@ from dataclasses import replace
 from meshfuse.graph.arithmetic import HALF_DTYPES
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.factors import Operation, operations
-from meshfuse.graph.ir import Compound, Graph, Node, Result, Store
+from meshfuse.graph.ir import Compound, Graph, Node, Result, Store, positions
 from meshfuse.graph.layout import dense_strides, layout_of, memory_order
 from meshfuse.graph.ops.matmul import Matmul
-from meshfuse.graph.symbolic import hint
+from meshfuse.graph.symbolic import hint, is_multiple
+from meshfuse.passes.large_products import Candidates
 from meshfuse.targets.target import Targets
 
 _FEWEST_PRODUCTS = 10**9  # below which the launches of the copies cost more than is gained
 _PRODUCTS_PER_COPY = 300  # for each element that has to be copied
+_ALIGNED_ELEMENTS = 8
 
 Padding = tuple[int, int, int]  # to add to m, k and n
 
 
-def pad_matmuls(graph: Graph, targets: Targets) -> Graph:
+def pad_matmuls(graph: Graph, targets: Targets, ours: Candidates) -> Graph:
     paddings = {each.node: padding for each in operations(graph) if any(padding := _padding_of(each, targets))}
     if not paddings:
         return graph
@@ -36,19 +39,31 @@ def pad_matmuls(graph: Graph, targets: Targets) -> Graph:
     def is_copied(operand: Node, call: Node) -> bool:
         if call not in paddings:
             return False
-        return all(any(by) for x, by in zip(call.inputs, _operand_paddings(call, paddings[call])) if x is operand)
+        return all(any(by) for x, by in zip(call.inputs, amounts_for(call)) if x is operand)
+
+    def amounts_for(call: Node) -> list[tuple[int, int]]:
+        if call in ours.results:
+            return [*[(0, 0)] * len(call.inputs[:-2]), *map(_to_align_rows, call.inputs[-2:])]
+        return _operand_paddings(call, paddings[call])
 
     copied = {operand.base for call in paddings for operand in call.inputs if is_copied(operand, call)}
 
     def pad(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
         if node in paddings:
-            amounts = _operand_paddings(node, paddings[node])
-            operands = [_padded(Tensor(builder, new), old, by) for new, old, by in zip(inputs, node.inputs, amounts)]
-            return builder.add(node.op, operands, None)
+            triples = zip(inputs, node.inputs, amounts_for(node))
+            operands = [_padded(Tensor(builder, new), old, by) for new, old, by in triples]
+            if node in ours.results:
+                operands = [x.view(old.shape, positions(old.shape)) for x, old in zip(operands, node.inputs)]
+            return builder.add(node.op, [operand.node for operand in operands], None)
         if isinstance(node.op, Store) and node.inputs and node in copied and not needs_its_layout(node):
             return inputs[0]
         if isinstance(node.op, Result) and node.inputs[0] in paddings:
             rows, _, columns = paddings[node.inputs[0]]
+            if node.inputs[0] in ours.results:
+                if not columns or needs_its_layout(node):
+                    return None
+                strides = dense_strides((*node.shape[:-1], node.shape[-1] + columns))
+                return builder.add(Result(strides, node.op.path), inputs, node.type)
             shape = (*node.shape[:-2], node.shape[-2] + rows, node.shape[-1] + columns)
             wide = builder.add(Result(dense_strides(shape), ()), inputs, replace(node.tensor_type, shape=shape))
             result = Tensor(builder, wide).slice(len(shape) - 2, 0, node.shape[-2])
@@ -82,6 +97,15 @@ def _padding_of(operation: Operation, targets: Targets) -> Padding:
     return (dm, dk, dn) if products >= max(_FEWEST_PRODUCTS, copies * _PRODUCTS_PER_COPY) else (0, 0, 0)
 
 
+def _to_align_rows(operand: Node) -> tuple[int, int]:
+    """What to add to its last two dims."""
+    layout, dim = layout_of(operand), -2 if _is_column_major(operand) else -1
+    extent = operand.shape[dim]
+    if not isinstance(extent, int) or (layout and is_multiple(layout.strides[-3 - dim], _ALIGNED_ELEMENTS)):
+        return 0, 0
+    return (-extent % _ALIGNED_ELEMENTS, 0) if dim == -2 else (0, -extent % _ALIGNED_ELEMENTS)
+
+
 def _operand_paddings(call: Node, padding: Padding) -> list[tuple[int, int]]:
     """What to add to the last two dims of each operand. A bias may broadcast along either."""
     m, k, n = padding
@@ -89,10 +113,10 @@ def _operand_paddings(call: Node, padding: Padding) -> list[tuple[int, int]]:
     return [*((m * (rows != 1), n * (columns != 1)) for rows, columns in extents), (m, k), (k, n)]
 
 
-def _padded(operand: Tensor, original: Node, amounts: tuple[int, int]) -> Node:
+def _padded(operand: Tensor, original: Node, amounts: tuple[int, int]) -> Tensor:
     """It is padded in the order of its memory, so that a matrix and its transpose share one copy."""
     if not any(amounts):
-        return operand.node
+        return operand
     layout = layout_of(original)
     order = memory_order(layout.strides) if layout else list(range(operand.rank))
     by_dim = dict(zip((operand.rank - 2, operand.rank - 1), amounts))
@@ -100,4 +124,4 @@ def _padded(operand: Tensor, original: Node, amounts: tuple[int, int]) -> Node:
     for place, dim in enumerate(order):
         shape = (*padded.shape[:place], by_dim.get(dim, 0), *padded.shape[place + 1 :])
         padded = operand.builder.cat([padded, operand.builder.full(0, replace(padded.type, shape=shape))], place)
-    return padded.stored().permute([order.index(dim) for dim in range(operand.rank)]).node
+    return padded.stored().permute([order.index(dim) for dim in range(operand.rank)])

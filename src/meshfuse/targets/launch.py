@@ -108,7 +108,8 @@ class Launchers(dict[tuple[int, ...], Launcher]):
 
     def _plan(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> tuple[Variant, Plan]:
         kernel, factors = self.kernel, self._factors(sizes)
-        plan = Plan({symbol.name: size // factors[symbol] for symbol, size in zip(kernel.symbols, sizes)})
+        values = {symbol.name: size // factors[symbol] for symbol, size in zip(kernel.symbols, sizes)}
+        plan = Plan(values, misaligned=misaligned)
         parts = [specialize(part, tuple(map(factors.__getitem__, part.symbols))) for part in kernel.parts]
         largest = max(largest_index(part, plan.values) for part in parts)
         work = [max(plan.extent(part.axes), 1) for part in parts]

@@ -8,6 +8,7 @@ from typing import Any
 
 from meshfuse.graph.symbolic import Axis, Size, Symbol, evaluate
 from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.split import Scratch
 
 
@@ -16,6 +17,7 @@ class Plan:
     values: Mapping[str, int]  # of the kernel's symbols, and then of the schedules' own
     launches: tuple[tuple[Kernel, Any], ...] = ()  # each with its schedule
     scratch: Scratch = ()
+    misaligned: frozenset[Buffer] = frozenset()  # in this call
 
     @property
     def is_dynamic(self) -> bool:

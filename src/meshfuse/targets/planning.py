@@ -63,6 +63,8 @@ class Planner(ABC):
         match kernel.kind:
             case Kind.SELECTION:
                 yield from self.selection(Selection(kernel), plan)
+            case Kind.LARGE_PRODUCT:
+                yield from self.large_products(kernel, plan)
             case Kind.SEGMENTS:
                 yield from self.segments(kernel, plan)
             case Kind.ACCUMULATION:
@@ -95,6 +97,10 @@ class Planner(ABC):
     @abstractmethod
     def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
         """Those that read each weight once. A product is also a reduction like any other, with those plans too."""
+
+    def large_products(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        """Only a target with `product_costs` is given such a kernel."""
+        raise NotImplementedError
 
     @abstractmethod
     def attention(self, attention: Attending, plan: Plan) -> Iterator[Plan]:

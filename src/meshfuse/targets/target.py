@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.large_products import LargeProduct
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.split import Scratch
 from meshfuse.targets.plan import Plan
@@ -42,6 +43,18 @@ class Source:
     prelude: str = ""  # what goes before the text of every kernel
 
 
+class ProductCosts(Protocol):
+    """Predicts microseconds, from the sizes of a plan, for the choice between our large products and the library's."""
+
+    def generated(self, product: LargeProduct, plan: Plan) -> float: ...
+
+    def library(self, product: LargeProduct, plan: Plan) -> float:
+        """For a product with no other epilogue than the library's call has."""
+
+    def apart(self, kernel: Kernel, plan: Plan) -> float:
+        """For a kernel that could have been part of a product's."""
+
+
 class Target(Protocol):
     @property
     def alignment(self) -> int:
@@ -66,6 +79,10 @@ class Target(Protocol):
     @property
     def sorts_scatters(self) -> bool:
         """Whether it has too many threads for each to look at every value of an accumulating scatter."""
+
+    @property
+    def product_costs(self) -> ProductCosts | None:
+        """None if it generates no large products."""
 
     def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
         """Up to which our product is faster than the library's, which needs computed weights written out first."""

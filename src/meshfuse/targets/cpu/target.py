@@ -36,6 +36,7 @@ class CpuTarget:
     starts_early = False
     most_queries = 4
     sorts_scatters = False
+    product_costs = None
 
     @classmethod
     def of_host(cls) -> Self:

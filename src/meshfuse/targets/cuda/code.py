@@ -59,7 +59,7 @@ class CudaCode(Code):
         self.read_once: set[Buffer] = set()  # a schedule names those that it reads only once
         self._words: dict[Value, Value] = {}  # the words that a vector was read as
         self._fields = BitFields(self, has_float8_casts=gpu.architecture >= _FIRST_WITH_FLOAT8)
-        self._nearby = None if has_products(kernel) else NearbyLoads(kernel)
+        self._nearby = None if has_products(kernel) or kernel.contractions else NearbyLoads(kernel)
         self.is_atomic = False  # whether a schedule lets several threads accumulate in one place
         self.shared_bytes: Size = 0
         self.peak_shared_bytes: Size = 0

@@ -1,4 +1,4 @@
-// Everything that is inline PTX. Two 16-bit floats travel together in one 32-bit word.
+// The inline PTX that any kernel may use. Two 16-bit floats travel together in one 32-bit word.
 #define PTX_PAIR(name, instruction)                                    \
   __device__ inline unsigned name(unsigned a, unsigned b) {            \
     unsigned r;                                                        \
@@ -113,7 +113,7 @@ __device__ inline void atomic_maximum(T* place, T value) { atomicMax(place, valu
 template <class T>
 __device__ inline void atomic_minimum(T* place, T value) { atomicMin(place, value); }
 
-extern __shared__ __align__(16) char shared_memory[];
+extern __shared__ __align__(1024) char shared_memory[];  // as the swizzle of a large product needs
 
 // A kernel may be launched before the one ahead of it has ended, which hides the gap between the two.
 __device__ inline void wait_for_previous_kernel() {

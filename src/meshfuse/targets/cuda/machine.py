@@ -9,6 +9,7 @@ QUARTERS = 4
 RUN = 4
 LARGEST_CLUSTER = 8
 VECTOR_BYTES = 16
+HOPPER_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Gpu:
     @property
     def has_clusters(self) -> bool:
         return 90 <= self.architecture < 120
+
+    @property
+    def has_large_products(self) -> bool:
+        """Whether it has `wgmma`, and the shared memory that feeding it takes."""
+        return self.architecture == 90 and self.shared_bytes >= HOPPER_SHARED_BYTES
 
     @property
     def starts_early(self) -> bool:

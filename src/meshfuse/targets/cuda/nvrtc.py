@@ -14,7 +14,7 @@ _TEGRAS = (87, 101, 110)  # their cubins run on no other GPU
 def compile_cubin(source: str, architecture: int) -> bytes:
     """Code that the driver can load on a GPU. `architecture` is its compute capability as a number, such as 90."""
     name = nearest_architecture(architecture, nvrtc.nvrtcGetSupportedArchs()[1])
-    flags = [*_FLAGS, f"--gpu-architecture={name}"]
+    flags = [*_FLAGS, f"--gpu-architecture={'sm_90a' if architecture == 90 else name}"]  # which has `wgmma`
     target = f"nvrtc {nvrtc.nvrtcVersion()[1:]} {flags}"
     return cache.fetch_or_build(source, target, lambda: _compile(source, flags, is_ptx=name.startswith("compute")))
 

@@ -18,6 +18,7 @@ from meshfuse.loops.ir import (
     AnyInWarp,
     Array,
     Atomic,
+    AwaitSums,
     Barrier,
     Compute,
     Element,
@@ -54,6 +55,11 @@ C_TYPES = {
 }
 MEMORY_TYPES = C_TYPES | {torch.bool: "u8"}  # see `as_bools`
 _HALF_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_BARRIERS = {
+    Among.WARP: "__syncwarp();",
+    Among.BLOCK: "__syncthreads();",
+    Among.CLUSTER: "cluster_arrive(); cluster_wait();",
+}
 
 
 def print_body(code: Code) -> list[str]:
@@ -214,7 +220,9 @@ class _Printer:
             case WaitForPrevious(releases_next):
                 yield "wait_for_previous_kernel();" + " release_next_kernel();" * releases_next
             case Barrier(among):
-                yield "__syncthreads();" if among is Among.BLOCK else "cluster_arrive(); cluster_wait();"
+                yield _BARRIERS[among]
+            case AwaitSums():
+                yield "pipeline.multiply(sums);"
             case Exchange(_, value, distance):
                 yield f"const {declared} = shuffle_xor({self.whole(value)}, {self.whole(distance)});"
             case GetFromBlock(_, array, index, block):

@@ -130,6 +130,41 @@ class Skinny:
         return ", ".join(words)
 
 
+class Shared(Enum):
+    """The operand that the two blocks of a cluster load just once."""
+
+    NEITHER = ""
+    LEFT = "left"
+    RIGHT = "right"
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each block takes one tile of a large product after another: see large_products.cuh."""
+
+    rows: int
+    columns: int  # of each contraction
+    takes_turns: bool  # each warpgroup has tiles of its own, and not half of the rows of each
+    shared: Shared
+    pieces: int = 1  # of the depth, whose sums a second launch adds
+    blocks: Size = 1
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.shared is Shared.NEITHER else 2
+
+    @property
+    def warpgroup_rows(self) -> int:
+        return self.rows if self.takes_turns else self.rows // 2
+
+    def __str__(self) -> str:
+        words = [f"a large product in tiles of {self.rows} x {self.columns}"]
+        words += ["warpgroups taking turns"] if self.takes_turns else []
+        words += [f"two blocks sharing the {self.shared.value} operand"] if self.cluster > 1 else []
+        words += [f"cut into {self.pieces} pieces"] if self.pieces > 1 else []
+        return ", ".join(words)
+
+
 @dataclass(frozen=True)
 class FewQueries:
     """A block, or several, takes all the queries that share some keys. Its warps take turns along the tokens."""
@@ -174,7 +209,7 @@ class InTurn:
         return "an accumulation by integer atomics" if self.is_atomic else "an accumulation in turn"
 
 
-Schedule = Map | Tiles | SharedTiles | Rows | Columns | Skinny | FewQueries | Network | InTurn
+Schedule = Map | Tiles | SharedTiles | Rows | Columns | Skinny | Tiling | FewQueries | Network | InTurn
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from importlib import resources
 
 from meshfuse.graph.symbolic import Size, is_fixed_below, larger
 from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.large_products import as_large_product
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.loops.ir import WaitForPrevious
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
-from meshfuse.targets.cuda import attention, maps, products, reductions, scatters, selection
+from meshfuse.targets.cuda import attention, large_products, maps, products, reductions, scatters, selection
 from meshfuse.targets.cuda.code import CudaCode
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.printer import C_TYPES, MEMORY_TYPES, print_body
@@ -29,13 +30,15 @@ from meshfuse.targets.cuda.schedules import (
     SharedTiles,
     Skinny,
     Tiles,
+    Tiling,
 )
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.target import Source, Variant
 
 _BRIEF_KERNEL = 1 << 16  # elements that take less time than starting the next kernel does
 _ALONE = ("const Arguments& arguments = passed;", "const u32 block = blockIdx.x;")
-_MEMBER_OF_BATCH = (
+_AFTER_MAPS = ("const Arguments& arguments = passed.arguments;", "const u32 block = blockIdx.x;")
+_MEMBER_OF_BATCH: tuple[str, ...] = (
     "const int member = passed.member_of(blockIdx.x);",
     "const Arguments& arguments = passed.each[member];",
     "const u32 block = blockIdx.x - passed.first_block[member];",
@@ -49,6 +52,8 @@ class Entry:
     shared_bytes: Size
     starts_early: bool
     capacity: int
+    parameter: str  # its type
+    tensor_maps: tuple[tuple[int, large_products.TensorMap], ...]  # each with the number of its buffer's field
 
     def grid(self, plans: Sequence[Plan]) -> tuple[int, bytes]:
         """The number of blocks, and for a batch the table that goes before its arguments."""
@@ -100,17 +105,26 @@ def emit_source(name: str, variant: Variant, gpu: Gpu) -> Source:
     entries = []
     for number, body in enumerate(bodies):
         entry_name = name + f"_step{number}" * (number > 0)
-        entries.append(Entry(entry_name, body.geometry, body.shared_bytes, gpu.starts_early, variant.capacity))
+        own_parameter, opening = "Parameter", _MEMBER_OF_BATCH if variant.capacity else _ALONE
+        if body.tensor_maps:
+            own_parameter, opening = f"WithMaps<Arguments, {len(body.tensor_maps)}>", _AFTER_MAPS
+        numbered = tuple((variant.all_buffers.index(each.buffer), each) for each in body.tensor_maps)
+        launch = body.geometry, body.shared_bytes, gpu.starts_early, variant.capacity
+        entries.append(Entry(entry_name, *launch, own_parameter, numbered))
         lines += [
             "",
             f"// {body.title}",
-            f'extern "C" __global__ void __launch_bounds__({_launch_bounds(body.geometry)})',
+            *body.declarations,
+            f'extern "C" __global__ void __launch_bounds__({_launch_bounds(body)})',
+            f"{entry_name}(const __grid_constant__ {own_parameter} passed) {{",
+            *_indented([*opening, *body.lines]),
+            "}",
         ]
-        lines.append(f"{entry_name}(const __grid_constant__ Parameter passed) {{")
-        lines += _indented([*(_MEMBER_OF_BATCH if variant.capacity else _ALONE), *body.lines])
-        lines.append("}")
-    has_tiles = any(isinstance(schedule, Skinny | FewQueries) for _, schedule in variant.launches)
-    headers = ("hardware.cuh", "prelude.cuh", *["tiles.cuh"] * has_tiles)
+    headers = ["hardware.cuh", "prelude.cuh"]
+    if any(isinstance(schedule, Skinny | FewQueries) for _, schedule in variant.launches):
+        headers += ["tiles.cuh"]
+    if any(body.tensor_maps for body in bodies):
+        headers += ["hopper.cuh", "large_products.cuh"]
     return Source("\n".join(lines) + "\n", entries, "".join(map(header, headers)))
 
 
@@ -122,14 +136,29 @@ class _Body:
     lines: Sequence[str]
     geometry: Geometry
     shared_bytes: Size
+    declarations: Sequence[str] = ()  # that go before the function
+    tensor_maps: tuple[large_products.TensorMap, ...] = ()
 
 
 def _body(kernel: Kernel, schedule: Schedule, variant: Variant, gpu: Gpu) -> _Body:
+    if isinstance(schedule, Tiling):
+        return _large_product(kernel, schedule, variant, gpu)
     code = CudaCode(kernel, variant.index_dtype, variant.misaligned, gpu, variant.settled)
     geometry = _generate(code, kernel, schedule)
     verify(code, thread_numbers=(code.x, code.y))
     shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
     return _Body(str(schedule), [*_buffers(kernel), *_sizes(variant), *print_body(code)], geometry, shared_bytes)
+
+
+def _large_product(kernel: Kernel, tiling: Tiling, variant: Variant, gpu: Gpu) -> _Body:
+    product = as_large_product(kernel)
+    assert product is not None
+    layout = large_products.shared_layout(gpu, product, tiling)
+    new_code = functools.partial(CudaCode, kernel, variant.index_dtype, variant.misaligned, gpu)
+    lines = [*_buffers(kernel), *_sizes(variant), *large_products.large_product_lines(new_code, product, tiling, layout)]
+    shape = ["struct Shape {", *_indented(large_products.shape_constants(product, tiling, layout)), "};"]
+    geometry = Geometry(tiling.blocks, large_products.THREADS, cluster=tiling.cluster)
+    return _Body(str(tiling), lines, geometry, layout.size, shape, large_products.tensor_maps(product, tiling))
 
 
 def _side_by_side(bodies: Sequence[_Body], variant: Variant, gpu: Gpu) -> _Body:
@@ -151,10 +180,12 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _launch_bounds(geometry: Geometry) -> str:
+def _launch_bounds(body: _Body) -> str:
+    """A large product must say that it has an SM to itself, since its warpgroups trade all the registers."""
+    geometry = body.geometry
     threads = geometry.x * geometry.y
     most = threads if isinstance(threads, int) else geometry.most_threads
-    return f"{most}, {geometry.blocks_per_sm}" if geometry.blocks_per_sm > 1 else str(most)
+    return f"{most}, {geometry.blocks_per_sm}" if geometry.blocks_per_sm > 1 or body.tensor_maps else str(most)
 
 
 def _field_type(buffer: Buffer) -> str:

@@ -14,10 +14,12 @@ from meshfuse.targets.cuda.machine import VECTOR_BYTES, Gpu
 from meshfuse.targets.cuda.nvrtc import compile_cubin
 from meshfuse.targets.cuda.planning import CudaPlanner
 from meshfuse.targets.cuda.planning.measures import widest_lanes
+from meshfuse.targets.cuda.planning.product_costs import HopperCosts
 from meshfuse.targets.cuda.source import Entry, emit_source
+from meshfuse.targets.cuda.tensor_maps import encode_on, with_tensor_maps
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
-from meshfuse.targets.target import Source, Variant
+from meshfuse.targets.target import ProductCosts, Source, Variant
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class CudaTarget:
     @property
     def starts_early(self) -> bool:
         return self.gpu.starts_early
+
+    @property
+    def product_costs(self) -> ProductCosts | None:
+        return HopperCosts(self.gpu) if self.gpu.has_large_products else None
 
     def most_product_rows(self, dtype: torch.dtype, is_computed: bool) -> int:
         if dtype == torch.float32:  # which has no tensor cores
@@ -64,7 +70,11 @@ class CudaTarget:
         return Module(self.compile(source), source.details, self.device_index, self.gpu.shared_bytes)
 
     def launcher(self, built: Any, source: Source, plan: Plan) -> Callable[[bytes], None]:
-        launches = [self._launcher(built, entry, plan, entry.grid([plan])[0]) for entry in source.details]
+        launches = []
+        for entry in source.details:
+            launch = self._launcher(built, entry, plan, entry.grid([plan])[0])
+            maps = entry.tensor_maps
+            launches.append(with_tensor_maps(launch, maps, plan, self._encode_map) if maps else launch)
 
         def launch_all(arguments: bytes) -> None:
             for launch in launches:
@@ -86,6 +96,9 @@ class CudaTarget:
 
     def _launcher(self, built: Any, entry: Entry, plan: Plan, blocks: int) -> Callable[[bytes], None]:
         return launcher_of(built, entry, plan, blocks)
+
+    def _encode_map(self, address: int, extents: Sequence[int], strides: Sequence[int], box_rows: int) -> bytes:
+        return encode_on(self.device_index, address, extents, strides, box_rows)
 
     def allocate(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device_index)

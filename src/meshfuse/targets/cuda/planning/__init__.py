@@ -10,7 +10,7 @@ from meshfuse.kernel.products import Product
 from meshfuse.kernel.selection import Selection
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning import attention as attending
-from meshfuse.targets.cuda.planning import columns, maps, ordered, products, rows, rows_and_columns
+from meshfuse.targets.cuda.planning import columns, large_products, maps, ordered, products, rows, rows_and_columns
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -28,6 +28,9 @@ class CudaPlanner(Planner):
 
     def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
         return products.candidates(self, self.gpu, product, plan)
+
+    def large_products(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
+        return large_products.candidates(self, self.gpu, kernel, plan)
 
     def attention(self, attention: Attending, plan: Plan) -> Iterator[Plan]:
         return attending.candidates(self, self.gpu, attention, plan)
