@@ -60,6 +60,13 @@ def test_irregular(bench, target):
 
 
 @on_devices
+@pytest.mark.parametrize("chosen, count", [("--only modulated best_match", 2), ("--sweep --only 64x321x64", 1)])
+def test_products(bench, target, chosen, count):
+    figures, _ = bench(f"products --device {target} {SMALL} {chosen} --backends eager meshfuse")
+    assert [row["meshfuse"]["error"] < 1e-5 for row in figures["rows"].values()] == [True] * count
+
+
+@on_devices
 def test_sweep(bench, target):
     figures, _ = bench(f"sweep --device {target} {SMALL} --only */17")
     assert len(figures["rows"]) == 6

@@ -97,7 +97,12 @@ def test_float16_and_a_result_whose_rows_are_misaligned(target, always):
 @on_hopper
 @pytest.mark.parametrize(
     "left",
-    [small(130, 75), small(130, 81)[:, 1:76], small(130 * 80 + 1)[1:].view(130, 80)[:, :75], small(1, 75).expand(130, 75)],
+    [
+        small(130, 75),
+        small(130, 81)[:, 1:76],
+        small(130 * 80 + 1)[1:].view(130, 80)[:, :75],
+        small(1, 75).expand(130, 75),
+    ],
     ids=["odd rows", "odd offset", "misaligned pointer", "expanded"],
 )
 def test_an_operand_that_tma_cannot_address_is_copied(target, always, left):

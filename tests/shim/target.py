@@ -52,7 +52,7 @@ class ShimTarget(CudaTarget):
         with _one_at_a_time:
             _fibers()
         entries = "".join(
-            f'extern "C" void call_{entry.name}(const void* packed) {{ {entry.name}(*(const {entry.parameter}*)packed); }}\n'
+            f'extern "C" void call_{entry.name}(const {entry.parameter}* packed) {{ {entry.name}(*packed); }}\n'
             for entry in source.details
         )
         prelude = source.prelude

@@ -17,6 +17,7 @@ COMMANDS = {
     "bench kernels": ("bench.kernels", "time fused kernels against a copy, eager and Inductor"),
     "bench sweep": ("bench.sweep", "time reductions over row lengths, axes and layouts"),
     "bench irregular": ("bench.irregular", "time scans, selection, scatters and windows"),
+    "bench products": ("bench.products", "time large matmuls with the ops around them"),
     "bench compile": ("bench.compile_time", "time cold and warm starts, and our passes"),
     "bench overhead": ("bench.overhead", "time the host's part in a small call"),
     "bench models": ("bench.models", "time whole steps of models, and measure their memory"),

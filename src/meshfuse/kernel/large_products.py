@@ -131,7 +131,11 @@ class LargeProduct:
         is_early = not any(isinstance(scalar, Load) and self.fills_tiles(scalar) for scalar in before)
         is_all = unrounded.isdisjoint(walk(scalars_of(self.kernel.stores), rounded.__contains__))
         is_float = all(scalar.dtype.is_floating_point for scalar in rounded)
-        return rounded if is_early and is_all and is_float and len(rounded) == len(self.contractions) else self.contractions
+        return (
+            rounded
+            if is_early and is_all and is_float and len(rounded) == len(self.contractions)
+            else self.contractions
+        )
 
 
 def stride_over(access: Access, axes: Sequence[Axis]) -> Size | None:
@@ -187,7 +191,9 @@ def copy_operands(product: LargeProduct, operands: Sequence[Operand], prefix: st
         outer = (*(operand.batch if operand.strides[0] != 0 else ()), *outer)
         pitch = ceil_div(extent_of(inner), _COPIED_PITCH) * _COPIED_PITCH
         buffer = Buffer(f"{prefix}operand{number}", operand.load.dtype)
-        store = Store(buffer, flat_position(outer) * pitch + flat_position(inner), operand.load, frozenset(outer + inner))
+        store = Store(
+            buffer, flat_position(outer) * pitch + flat_position(inner), operand.load, frozenset(outer + inner)
+        )
         copies.append(coalesce(Kernel((*outer, *inner), (), (store,))))
         copied[operand.load] = Load(buffer, store.offset, TRUE)
         scratch += ((buffer, extent_of(outer) * pitch),)

@@ -71,4 +71,6 @@ def lower_product(call: Node, result: Node, placed: Mapping[Node, Placed]) -> Ke
             addend = element(addends[0], index).to(torch.float32)
             value = value + (addend if beta == 1 else addend * beta)
     axes = tuple(axis for axis in index if isinstance(axis, Axis))
-    return Kernel(axes, (), (Store(place.buffer, address(index, place.strides), value.to(result.dtype), frozenset(axes)),))
+    return Kernel(
+        axes, (), (Store(place.buffer, address(index, place.strides), value.to(result.dtype), frozenset(axes)),)
+    )

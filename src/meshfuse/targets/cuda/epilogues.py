@@ -96,7 +96,9 @@ class _Epilogue:
         row = stepped(top + (row & (_WARP_ROWS - 1)), row >> 4, BAND)
         has_whole_rows = not product.ends and is_multiple(self.rows, tiling.rows * tiling.cluster)
         down = Axis("row", self.rows)
-        point = self.origin.at(positions_at(down, product.rows), {down: row}, 1, None if has_whole_rows else row < self.end)
+        point = self.origin.at(
+            positions_at(down, product.rows), {down: row}, 1, None if has_whole_rows else row < self.end
+        )
 
         across = Axis(f"columns_in_{lanes}", ceil_div(columns, lanes))
         position, counters = across * lanes + lane_axis(lanes), {across: (self.left >> lanes.bit_length() - 1) + column}
@@ -111,7 +113,9 @@ class _Epilogue:
         code, per_row = self.code, WARP // self.warp_rows
         for load in self._early_loads(self.product.whole_tile_accesses):
             for first in range(0, self.tiling.columns, _CACHE_LINE // load.dtype.itemsize * per_row):
-                column = stepped(code.constant(first), self.lane >> 4, (per_row - 1) * _CACHE_LINE // load.dtype.itemsize)
+                column = stepped(
+                    code.constant(first), self.lane >> 4, (per_row - 1) * _CACHE_LINE // load.dtype.itemsize
+                )
                 point = self._at(self.lane & (self.warp_rows - 1), column, 1, self.columns)
                 place, _ = point.place(load, [point.inside(load.axes), column < self.tiling.columns])
                 with code.when(place.mask):
@@ -241,7 +245,9 @@ class _Epilogue:
         per_row = self.width // self.lanes // self.across
         for number, of_row in enumerate(totals):
             for total in of_row:
-                total.add(state_of(total.reduction, points[number * per_row : (number + 1) * per_row], across_lanes=True))
+                total.add(
+                    state_of(total.reduction, points[number * per_row : (number + 1) * per_row], across_lanes=True)
+                )
         for first in range(0 if totals else per_row):
             column = points[first::per_row]
             states = [state_of(reduction, column, across_lanes=False) for reduction in self.kernel.reductions]

@@ -153,6 +153,7 @@ struct Pipeline {
   __device__ void prepare_to_multiply() const {
     raise_registers_to<(504 - feeder_registers) / 2>();
     wait_for_previous_kernel();
+    release_next_kernel();
   }
 
   // The first of this warpgroup's rows in a tile.

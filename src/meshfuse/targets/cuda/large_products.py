@@ -135,6 +135,8 @@ def _start_of_row(code: CudaCode, left: Operand) -> list[str]:
     if not left.is_gathered:
         return ["return nullptr;"]
     row = Axis("row", extent_of(left.lines))
-    point = Point(code, {**positions_at(row, left.lines), left.depth: 0}, {row: code.native("row", (), code.index_dtype)})
+    point = Point(
+        code, {**positions_at(row, left.lines), left.depth: 0}, {row: code.native("row", (), code.index_dtype)}
+    )
     place, _ = point.place(left.load)
     return [*print_body(code), f"return {place.buffer.name} + {place.offset.name};"]

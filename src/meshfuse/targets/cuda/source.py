@@ -86,6 +86,7 @@ def _generate(code: CudaCode, kernel: Kernel, schedule: Schedule) -> Geometry:
             return reductions.rows(code, kernel, schedule)
         case Rows(carriers=None):
             return reductions.staged_rows(code, kernel, schedule)
+    assert isinstance(schedule, Rows)
     return reductions.rows_and_columns(code, kernel, schedule)
 
 
@@ -155,7 +156,11 @@ def _large_product(kernel: Kernel, tiling: Tiling, variant: Variant, gpu: Gpu) -
     assert product is not None
     layout = large_products.shared_layout(gpu, product, tiling)
     new_code = functools.partial(CudaCode, kernel, variant.index_dtype, variant.misaligned, gpu)
-    lines = [*_buffers(kernel), *_sizes(variant), *large_products.large_product_lines(new_code, product, tiling, layout)]
+    lines = [
+        *_buffers(kernel),
+        *_sizes(variant),
+        *large_products.large_product_lines(new_code, product, tiling, layout),
+    ]
     shape = ["struct Shape {", *_indented(large_products.shape_constants(product, tiling, layout)), "};"]
     geometry = Geometry(tiling.blocks, large_products.THREADS, cluster=tiling.cluster)
     return _Body(str(tiling), lines, geometry, layout.size, shape, large_products.tensor_maps(product, tiling))

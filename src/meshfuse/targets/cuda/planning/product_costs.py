@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Access, Kernel, extent_of, scalars_of, stride_along
@@ -50,7 +51,10 @@ class Work:
         scattered = [x for x in accesses if stride_along(x, product.columns[-1]) != 1]
         instructions += 40 * len(scattered) + 8 * len(accesses) * (vector_lanes(product) == 1)
         return cls(
-            *map(plan.extent, (product.batch, product.rows, product.columns, [product.depth])),
+            matrices=plan.extent(product.batch),
+            rows=plan.extent(product.rows),
+            columns=plan.extent(product.columns),
+            depth=plan.extent([product.depth]),
             rights=len(product.rights),
             groups=plan.extent(product.groups) if product.ends else 0,
             right_is_transposed=product.rights[0].is_transposed,
@@ -64,7 +68,8 @@ class Work:
         """With its symbolic extents as powers of two, so that few variants serve all sizes."""
         sides = {"matrices": product.batch, "rows": product.rows, "columns": product.columns, "depth": [product.depth]}
         symbolic = [name for name, axes in sides.items() if not isinstance(extent_of(axes), int)]
-        return replace(self, **{name: power_of_two(getattr(self, name)) for name in symbolic})
+        powers: dict[str, Any] = {name: power_of_two(getattr(self, name)) for name in symbolic}
+        return replace(self, **powers)
 
     def tiles(self, tiling: Tiling) -> int:
         """The two of a cluster count as one. Groups leave half a tile empty, on average."""
@@ -82,7 +87,9 @@ def time_of(gpu: Gpu, work: Work, tiling: Tiling) -> float:
         work = replace(work, instructions=0, tile_bytes=4 * work.rights)
     else:
         finish = 0
-    loaded = tiling.rows / (2 if tiling.shared is Shared.LEFT else 1) + width / (2 if tiling.shared is Shared.RIGHT else 1)
+    loaded = tiling.rows / (2 if tiling.shared is Shared.LEFT else 1) + width / (
+        2 if tiling.shared is Shared.RIGHT else 1
+    )
     step = tiling.rows * width / 32 + 0.4 * loaded
     main = step * ceil_div(work.depth, STEP * tiling.pieces)
     epilogue = 500 + tiling.warpgroup_rows * tiling.columns / 128 * (work.instructions + 2 * work.tile_bytes)
@@ -100,7 +107,9 @@ def _candidates(gpu: Gpu, work: Work) -> Iterator[Tiling]:
             cut = replace(tiling, pieces=pieces)
             if pieces > 1 and (work.groups or work.tiles(tiling) * tiling.cluster >= 2 * gpu.multiprocessors):
                 break
-            has_room = tiling.warpgroup_rows * tiling.columns * work.rights <= 128 * 128 or (work.is_rounded and pieces == 1)
+            has_room = tiling.warpgroup_rows * tiling.columns * work.rights <= 128 * 128 or (
+                work.is_rounded and pieces == 1
+            )
             if has_room and (pieces - 1) * STEP < work.depth:
                 yield cut
 
