@@ -23,7 +23,7 @@ from meshfuse.host.expiring_terms import copy_expiring_terms
 from meshfuse.host.ir import HostProgram
 from meshfuse.host.library_waits import wait_for_library_collectives
 from meshfuse.host.memory import insert_frees
-from meshfuse.host.reuse import reuse_donated_memory
+from meshfuse.host.reuse import reuse_memory
 from meshfuse.host.waits import sink_waits
 from meshfuse.passes.capture import capture_obstacle, mutated_inputs
 from meshfuse.passes.implementations import choose_implementations
@@ -42,7 +42,7 @@ from meshfuse.sharding.joint import Constraints, JointGraph
 from meshfuse.sharding.partition import LocalGraphs, partition
 from meshfuse.sharding.plan import Plan as ShardingPlan
 from meshfuse.sharding.propagate import propagate
-from meshfuse.streams import form_stream_loops
+from meshfuse.streams import chunk_losses, form_stream_loops
 from meshfuse.support import progress
 from meshfuse.targets.target import Targets
 
@@ -123,6 +123,7 @@ def compile_graph(
     passes.accept("graph", graph)
 
     graph = _prepare(passes, graph)
+    graph = passes.run(chunk_losses, graph)
     graph = passes.run(fuse_all_reduces, graph, targets)
 
     fusion = _fuse(passes, graph, targets, limits)
@@ -134,7 +135,7 @@ def compile_graph(
     program = passes.run(mark_settled_buffers, program, targets)
     program = passes.run(sink_waits, program)
     program = passes.run(copy_expiring_terms, program)
-    program = passes.run(reuse_donated_memory, program)
+    program = passes.run(reuse_memory, program)
     program = passes.run(insert_frees, program)
 
     kernels = passes.run(plan_kernels, program, targets)

@@ -1,7 +1,10 @@
 """Looks inside the host programs that a test compiles."""
 
+from unittest import mock
+
 from meshfuse.graph.symbolic import hint
 from meshfuse.host import ir
+from meshfuse.streams import heights
 
 
 def statements(program, kind):
@@ -32,3 +35,13 @@ def outline(block):
 
 def allocated_shapes(program):
     return [tuple(map(hint, statement.type.shape)) for statement in statements(program, ir.Allocate)]
+
+
+def matmuls(block):
+    return sum(word in ("mm", "addmm") for word in outline(block))
+
+
+def chunking_small_tensors(large_bytes, rows):
+    """Within this, a tensor of that many bytes counts as large, and a chunk takes that many rows."""
+    sizes = dict.fromkeys(heights.CHUNK_SIZES, heights.ChunkSize(rows, bytes=0))
+    return mock.patch.multiple(heights, LARGE_BYTES=large_bytes, CHUNK_SIZES=sizes)

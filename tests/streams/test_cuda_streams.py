@@ -5,14 +5,24 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import compilations
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse
 from meshfuse.runtime.workers import WORKERS
+from meshfuse.streams import body
 
 pytestmark = pytest.mark.gpu
 
 SLOW_CYCLES = 100_000_000  # about 50 ms
+
+
+@pytest.fixture(autouse=True)
+def two_workers(monkeypatch):
+    """Without collectives, which take a second GPU, a loop would have one."""
+    monkeypatch.setattr(body, "overlaps", lambda loop: True)
+    with compilations():
+        yield
 
 
 def mlp(x, up, down):
@@ -87,7 +97,7 @@ def test_attention_and_its_gradient_can_be_cut(dim):
         return F.scaled_dot_product_attention(meshfuse.stream(q, dim, 2), k, v, is_causal=True)
 
     compiled, tensors = meshfuse.jit(attend), torch.randn(3, 3, 4, 40, 64, device="cuda").unbind()
-    assert "for_chunks" in meshfuse.explain(attend, *tensors).host_program
+    assert "overlap_chunks" in meshfuse.explain(attend, *tensors).host_program
     torch.testing.assert_close(compiled(*tensors), attend(*tensors))
     leaves = [tensor.clone().requires_grad_() for tensor in tensors]
     torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves, tensors[0]) for each in (compiled, attend)))

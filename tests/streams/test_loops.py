@@ -1,10 +1,12 @@
 """`stream` on one device: which ops share a loop, and that no number changes."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, compilations, on_devices, on_targets
-from streams.helpers import allocated_shapes, loops, outline
+from streams.helpers import allocated_shapes, loops, outline, statements
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse
@@ -12,7 +14,9 @@ from meshfuse import stream
 from meshfuse.graph.factors import operations
 from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ops.loop import loop_of
-from meshfuse.streams import form_stream_loops
+from meshfuse.host import ir
+from meshfuse.runtime import namespace
+from meshfuse.streams import form_stream_loops, heights
 
 
 def randn(*shape, grad=False, dtype=torch.float64):
@@ -105,10 +109,10 @@ def test_a_reduction_over_the_chunks_keeps_only_their_partial_results(target, pr
 
 @on_targets
 @pytest.mark.parametrize("chunks", [2, 3, 16])
-def test_a_sum_is_carried_in_one_row_for_each_worker(target, chunks, programs):
+def test_a_sum_is_carried_in_one_row_if_nothing_communicates(target, chunks, programs):
     x = torch.randint(-4, 5, (37, 50)).float()
     check(target, lambda x: (stream(x, 0, chunks) * 2).sum(0), x, exact=True)
-    assert set(allocated_shapes(programs[-1])) == {(2, 1, 50), (50,)}
+    assert set(allocated_shapes(programs[-1])) == {(1, 1, 50), (50,)}
 
 
 def in_tiles(x, a):
@@ -165,8 +169,59 @@ def test_gradients_are_cut_the_same_way(target, programs):
     check(target, mlp, *(randn(*shape, grad=True) for shape in shapes))
     forward, backward = programs[-2:]
     assert outline(forward) == ["loop"]
-    assert [outline(loop).count("mm") for loop in loops(backward)] == [2]
-    assert outline(backward).count("mm") == 2  # the weights' gradients
+    (loop,) = loops(backward)
+    assert (outline(loop).count("mm"), outline(loop).count("addmm")) == (2, 2)  # the latter are the weights' gradients
+    assert "mm" not in outline(backward)
+
+
+@on_targets
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_product_over_the_chunks_is_summed_in_place_and_rounded_once(target, dtype, programs):
+    torch.manual_seed(0)
+    x, y, bias = (torch.randint(-60, 61, shape).to(dtype) for shape in [(50, 40), (50, 48), (48,)])
+    check(target, lambda x, y, bias: torch.addmm(bias, stream(x, 0, 7).T, y), x, y, bias, exact=True, in_float64=True)
+    assert outline(programs[-1]) == ["loop", "kernel"]  # nothing fills the sum with zeros
+    (call,) = statements(programs[-1], ir.Call)
+    assert call.kwargs["out"] == call.args[0]
+    assert [shape for shape in allocated_shapes(programs[-1]) if shape[-2:] == (40, 48)] == [(1, 40, 48), (40, 48)]
+
+
+@on_targets
+@pytest.mark.parametrize("rows, chunks", [(6, 6), (64, 2)])
+def test_a_generated_product_ignores_what_its_sum_held_before(target, rows, chunks, programs, monkeypatch):
+    for allocator in ("empty_cpu", "empty_cuda"):
+        empty = namespace.NAMES[allocator]
+        monkeypatch.setitem(namespace.NAMES, allocator, lambda *layout, empty=empty: empty(*layout).fill_(torch.nan))
+    torch.manual_seed(0)
+    x, y = (torch.randint(-4, 5, (rows, columns)).float() for columns in (2, 64))
+    check(target, lambda x, y: stream(x, 0, chunks).T @ y, x, y, exact=True)
+    assert [set(outline(loop)) for loop in loops(programs[-1])] == [{"kernel"}]
+
+
+@on_devices
+def test_a_batch_of_products_is_summed_over_any_number_of_rows(target, programs):
+    def function(x, y):
+        return stream(x, 1, 4).mT @ y
+
+    compiled = meshfuse.jit(function)
+    for rows in (8, 9, 3, 2, 21):
+        x, y = randn(2, rows, 5).to(target), randn(2, rows, 6).to(target)
+        torch.testing.assert_close(compiled(x, y), function(x, y))
+    assert [outline(loop) for loop in loops(programs[-1])] == [["baddbmm"]]
+
+
+@on_devices
+@pytest.mark.parametrize("needs_gradient", [True, False])
+def test_a_large_interior_is_computed_again_by_chunk_and_not_saved(target, needs_gradient, programs, monkeypatch):
+    def mlp(x, up, down):
+        return F.linear(F.gelu(F.linear(stream(x, 1, 3), up)), down)
+
+    monkeypatch.setattr(heights, "LARGE_BYTES", 18 * 32 * 8)
+    check(target, mlp, randn(2, 9, 8, grad=needs_gradient), randn(32, 8, grad=True), randn(8, 32, grad=True))
+    for program in programs[-2:]:
+        assert len(loops(program)) == 1
+        assert max(map(math.prod, allocated_shapes(program))) < 18 * 32
+        assert "mm" not in outline(program)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -17,6 +17,7 @@ from meshfuse.graph.ops import call as calls
 from meshfuse.graph.ops import loop as loops
 from meshfuse.graph.ops.collective import Collective
 from meshfuse.graph.ops.control import ControlFlow
+from meshfuse.graph.ops.matmul import is_matmul
 from meshfuse.graph.symbolic import Expr
 from meshfuse.host.ir import (
     Allocate,
@@ -222,7 +223,7 @@ class _HostBuilder:
         unfilled = [chunk for chunk, kind in zip(chunks, loop.results) if isinstance(kind, loops.Sliced)]
         in_views = [size for ref in arguments if ref.view for size in (*ref.view[0], *ref.view[1], ref.view[2])]
         self.sizes.bound |= set(loop.chunks.symbols)
-        self.sizes.require([loop.chunks.extent, *in_views])
+        self.sizes.require([loop.chunks.extent, loop.chunks.most, *in_views])
         inner = self._inside(body, "chunk_", unfilled).build()
         self.statements.append(Loop(replace(inner, kernels=()), arguments, loop.chunks, loop.device, node.origin))
 
@@ -252,11 +253,15 @@ class _HostBuilder:
             else call.target
         )
         results = [(result, result.op) for result in self.users[node] if isinstance(result.op, graph.Result)]
+        fresh = results[0][0].type if is_matmul(node) and results else None
         if results and (destination := self.destinations.get(product := results[0][0])):
             out = self._ref(destination if destination.shape == product.shape else product)
             kwargs, operands = {**kwargs, "out": out}, (*operands, out)
+            fresh = None
         name, operands = self._fresh_name(node), (*operands, *functions)
-        self.statements.append(Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates))
+        self.statements.append(
+            Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates, fresh)
+        )
         for result, op in results:
             if op.path:
                 self.statements.append(Take(self._fresh_name(result), name, op.path))

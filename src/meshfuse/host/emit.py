@@ -35,8 +35,12 @@ from meshfuse.host.ir import (
 )
 from meshfuse.runtime import namespace
 
-# torch's own bindings take half the time of a call through the op registry.
-_BINDINGS = {"aten.mm.default": "torch.mm", "aten.addmm.default": "torch.addmm", "aten.bmm.default": "torch.bmm"}
+# torch's own bindings take `out=`, and half the time of a call through the op registry.
+_BINDINGS = {
+    f"aten.{name}.{overload}": f"torch.{name}"
+    for name in ("mm", "addmm", "bmm", "baddbmm")
+    for overload in ("default", "dtype")
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class _Emitter:
         match statement:
             case BindSize(symbol, source):
                 yield f"{symbol} = {source}"
+            case Reuse(name, type, strides, source, may_be_shared=False):
+                yield f"{name} = view({source}, {_tuple(type.shape)}, {_tuple(strides)}, 0)"
             case Reuse(name, type, strides, source):
                 yield f"{source} = {source}.detach()"  # whoever has the first object now counts as a user of its memory
                 reused = f"view({source}, {_tuple(type.shape)}, {_tuple(strides)}, 0)"
@@ -141,9 +147,11 @@ class _Emitter:
         yield from (f"    {line}" for line in body + ["yield"] * ("yield" not in body))
         if chunks.depth:
             yield f"yield from in_turn({function}, {chunks.extent}, {chunks.most})"
+        elif chunks.workers == 1:
+            yield f"for_chunks({function}, {chunks.extent}, {chunks.most})"
         else:
             gpu = f", gpu={loop.device.index}" if loop.device.type == "cuda" else ""
-            yield f"for_chunks({function}, {chunks.extent}, {chunks.most}{gpu})"
+            yield f"overlap_chunks({function}, {chunks.extent}, {chunks.most}{gpu})"
 
     def allocation(self, statement: Allocate) -> str:
         type = statement.type

@@ -88,9 +88,10 @@ class Allocate(Statement):
 
 @dataclass(frozen=True)
 class Reuse(Allocate):
-    """Takes the memory of `source`, unless someone else has that too."""
+    """Takes the memory of `source`."""
 
     source: str
+    may_be_shared: bool  # then each call checks, and allocates if someone else has that memory too
 
     @property
     def reads(self) -> list[str]:
@@ -122,6 +123,7 @@ class Call(Statement):
     origin: Origin
     role: Role
     overwrites: bool = False
+    fresh: TensorType | None = None  # of its result, if that is one dense tensor in new memory
 
     @property
     def reads(self) -> list[str]:
@@ -211,7 +213,7 @@ class Wait(Statement):
 
 @dataclass(frozen=True)
 class Loop(Statement):
-    """Runs `body` for each chunk. On a GPU it forks worker streams first, and joins them last."""
+    """Runs `body` for each chunk. With two workers on a GPU it forks their streams first, and joins them last."""
 
     body: HostProgram  # it launches the outer program's kernels, and sees its sizes
     arguments: tuple[Ref, ...]  # the body's, as one chunk's views

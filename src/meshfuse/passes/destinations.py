@@ -27,6 +27,10 @@ def find_destinations(graph: Graph, unfilled: Collection[Node]) -> dict[Node, No
                 (operand,) = node.inputs[0].inputs
                 if _is_ours(operand.base) and is_all_of_its_base(operand) and is_sole_use(operand):
                     destinations[node] = operand.base
+        elif _adds_a_product_to_its_target(node) and len(users[node.inputs[0]]) == 2 and is_sole_use(node.inputs[1]):
+            # A loop's sum of products grows where it is.
+            target, value = node.inputs
+            destinations[value] = destinations[node] = target
         elif isinstance(node.op, Write) and node.inputs[0] in unfilled and node.op.index == positions(node.shape):
             # A call's result needs no copy to become a chunk of a loop's result.
             target, value = node.inputs
@@ -46,6 +50,15 @@ def is_all_of_its_base(view: Node) -> bool:
     return view.numel == view.base.numel and is_dense(view) and is_dense(view.base)
 
 
+def _adds_a_product_to_its_target(node: Node) -> bool:
+    if not isinstance(node.op, Write) or node.op.accumulation or node.op.index != positions(node.shape):
+        return False
+    target, value = node.inputs
+    operands = value.inputs[0].inputs if _is_made_by_matmul(value) else ()
+    is_addend = len(operands) == 3 and operands[0] is target and all(x.base is not target for x in operands[1:])
+    return is_addend and value.type == target.type and is_dense(target)
+
+
 def _is_ours(node: Node) -> bool:
     """Whether we choose its memory, and nobody else has a view of it."""
     if not isinstance(node.op, Result):
@@ -56,4 +69,4 @@ def _is_ours(node: Node) -> bool:
 
 def _is_made_by_matmul(node: Node) -> bool:
     op = node.inputs[0].op if isinstance(node.op, Result) else None
-    return isinstance(op, Matmul) and op.result_dtype is None and len(node.shape) > 1
+    return isinstance(op, Matmul) and len(node.shape) > 1

@@ -10,7 +10,7 @@ from meshfuse.graph.combiners import ATTEND_OR_ZERO, DOT, Combiner
 from meshfuse.graph.ir import TensorType, positions
 from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.matmul import Matmul
-from meshfuse.graph.symbolic import Size, hint
+from meshfuse.graph.symbolic import Expr, Size, hint
 from meshfuse.passes.masks import with_hidden_tokens_marked
 
 
@@ -24,7 +24,10 @@ def expand_matmul(op: Matmul, operands: Sequence[Tensor], type: TensorType, left
     total = total.reshape(type.shape)
     if op.alpha != 1:
         total = total * op.alpha
-    if addends and op.beta != 0:  # as in eager, an addend that is scaled by 0 may hold NaNs
+    if isinstance(op.beta, Expr):
+        is_added = total.builder.iota(op.beta, type.shape, type.device) > 0
+        total = (total + addends[0].to(torch.float32)).where(is_added, total)
+    elif addends and op.beta != 0:  # as in eager, an addend that is scaled by 0 may hold NaNs
         addend = addends[0].to(torch.float32)
         total = total + (addend if op.beta == 1 else addend * op.beta)
     return total.to(type.dtype)

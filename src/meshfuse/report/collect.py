@@ -57,7 +57,7 @@ class _Collector:
                 case Loop(body, arguments):
                     for chunk, whole in zip(body.arguments, arguments):
                         self.writers[chunk] = self.writers[whole.name]
-                    self.visit(body.statements, statement.chunks.most * (chunks or 1))
+                    self.visit(body.statements, hint(statement.chunks.most) * (chunks or 1))
                     for inner in body.statements:  # the next loop uses the same names
                         for name in inner.defines:
                             self.writers.pop(name, None)

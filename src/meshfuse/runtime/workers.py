@@ -1,8 +1,8 @@
 """Runs the chunks of a stream loop.
 
-A chunk is a generator, which yields where it would wait for a collective. Chunks are dealt to two workers that take
-turns, so one computes while the other communicates. The turns do not depend on timing, so all ranks start their
-collectives in the same order. On a GPU each worker has a CUDA stream of its own.
+A chunk is a generator, which yields where it would wait for a collective. To overlap, chunks are dealt to two workers
+that take turns, so one computes while the other communicates. The turns do not depend on timing, so all ranks start
+their collectives in the same order. On a GPU each of the two has a CUDA stream of its own.
 """
 
 import functools
@@ -16,7 +16,12 @@ from meshfuse.graph.ops.loop import WORKERS, chunk_range
 Chunk = Callable[[int, int, int], Iterator[None]]  # of its number, its start and its length
 
 
-def for_chunks(chunk: Chunk, extent: int, chunks: int, gpu: int | None = None) -> None:
+def for_chunks(chunk: Chunk, extent: int, chunks: int) -> None:
+    """Runs one chunk after another, on the caller's CUDA stream."""
+    _take_turns([in_turn(chunk, extent, chunks)])
+
+
+def overlap_chunks(chunk: Chunk, extent: int, chunks: int, gpu: int | None = None) -> None:
     count = min(chunks, extent)
     workers = [_worker(chunk, extent, count, first) for first in range(min(WORKERS, count))]
     if gpu is None:
@@ -36,7 +41,7 @@ def for_chunks(chunk: Chunk, extent: int, chunks: int, gpu: int | None = None) -
 
 
 def in_turn(chunk: Chunk, extent: int, chunks: int) -> Iterator[None]:
-    """The chunks of a loop inside another, one after another on the worker that reached it."""
+    """The chunks of a loop, one after another on the worker that reached it."""
     count = min(chunks, extent)
     for number in range(count):
         yield from chunk(number, *chunk_range(number, count, extent))

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from meshfuse.graph.builder import Builder, Tensor
+from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.gradients import zeros_for_gradient
 from meshfuse.graph.ir import Compound, Graph, InMemory, Input, Node, Output, Shape, Store, Stream, TensorType, Update
 from meshfuse.graph.layout import has_strides, layout_of
+from meshfuse.graph.ops.collective import collective_of
 from meshfuse.graph.pieces import rebuild_for_piece
 from meshfuse.graph.symbolic import Size
 from meshfuse.sharding.forms import Forms, strides_like
@@ -58,6 +59,11 @@ def partition(
     backward.run(computing, zeroed=zeroed)
     gradients = backward.outputs([strides_of(argument) for argument in joint.forward.inputs])
     return LocalGraphs(forward.finish(outputs + sizes, updates), backward.finish(gradients), joint.sizes)
+
+
+def _among_alike_ranks(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
+    collective = collective_of(node)
+    return builder.add(replace(collective, ranks_are_alike=True), inputs, None) if collective else None
 
 
 class _LocalGraph:
@@ -148,7 +154,8 @@ class _LocalGraph:
         return updates
 
     def finish(self, outputs: Sequence[Output], updates: Sequence[Update] = ()) -> Graph:
-        return self._forms.with_reasons(self._builder.finish(outputs, updates))
+        graph = self._forms.with_reasons(self._builder.finish(outputs, updates))
+        return rewrite(graph, _among_alike_ranks) if self._ranks_are_alike else graph
 
     def _run(self, step: Step) -> Sequence[Node | None]:
         operation = step.operation

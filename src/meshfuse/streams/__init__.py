@@ -1,8 +1,11 @@
-"""Turns `Stream` annotations into loops over chunks.
+"""Makes loops over chunks: where a `Stream` annotation asks for one, and around a loss's logits.
 
 spread.py    which ops are cut, and along which factor
-schedule.py  which of them share a loop, and in what order everything runs
+losses.py    the same for a large product that only a loss reads, which needs no annotation
+heights.py   from what size that pays, and how many rows a chunk then takes
+schedule.py  which ops share a loop, and in what order everything runs
 body.py      one loop: its body, and the views through which it reads and fills whole tensors
+products.py  a matmul that is summed over the chunks
 """
 
 from dataclasses import replace
@@ -10,7 +13,8 @@ from dataclasses import replace
 from meshfuse.graph.builder import Builder
 from meshfuse.graph.ir import Graph, Node, Stream, Update
 from meshfuse.streams.body import Wholes, add_loop
-from meshfuse.streams.schedule import Members, schedule
+from meshfuse.streams.losses import may_have_logits, schedule_a_loss
+from meshfuse.streams.schedule import Members, Unit, schedule
 from meshfuse.streams.spread import Operations, spread
 
 
@@ -19,8 +23,19 @@ def form_stream_loops(graph: Graph, depth: int = 0) -> Graph:
     if not any(isinstance(node.op, Stream) for node in graph.nodes):
         return graph
     operations = Operations(graph)
-    wholes = Wholes(Builder())
-    for unit in schedule(operations, spread(operations)):
+    return _with_loops(operations, schedule(operations, spread(operations)), depth)
+
+
+def chunk_losses(graph: Graph) -> Graph:
+    """Puts each large product that only a loss reads into a loop over its rows, so that it is never held whole."""
+    while may_have_logits(graph) and (units := schedule_a_loss(operations := Operations(graph))):
+        graph = _with_loops(operations, units, depth=0)
+    return graph
+
+
+def _with_loops(operations: Operations, units: list[Unit], depth: int) -> Graph:
+    graph, wholes = operations.graph, Wholes(Builder())
+    for unit in units:
         if isinstance(unit, Members):
             add_loop(unit, operations, wholes, depth, form_stream_loops)
         else:

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from meshfuse.graph.arithmetic import compute_dtype
 from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import Graph, InMemory, Input, Node, Result, Shape, Store, Stream, TensorType, Write, positions
 from meshfuse.graph.layout import Layout, dense_strides, is_dense, layout_of
+from meshfuse.graph.ops.collective import Collective
 from meshfuse.graph.ops.loop import WORKERS, Carried, Chunks, Loop, Sliced
 from meshfuse.graph.pieces import Span, piece_shape, rebuild_for_piece
-from meshfuse.graph.symbolic import Size, exact_quotient
+from meshfuse.graph.symbolic import Size, exact_quotient, is_nonnegative, smaller
+from meshfuse.streams import products
 from meshfuse.streams.schedule import Members, split_of_free
 from meshfuse.streams.spread import Operations, is_inner
 
@@ -43,10 +46,16 @@ class Wholes(dict[Node, Node]):
 def add_loop(
     loop: Members, operations: Operations, wholes: Wholes, depth: int, form_inner_loops: Callable[[Graph, int], Graph]
 ) -> None:
-    body = _Body(loop, operations, wholes, Chunks(loop.chunking.extent, loop.chunking.chunks, depth))
+    workers = WORKERS if depth == 0 and overlaps(loop) else 1
+    body = _Body(loop, operations, wholes, Chunks(loop.chunking.extent, loop.chunking.chunks, depth, workers))
     for operation, split in loop.splits.items():
         body.add(operation, split)
     body.finish(form_inner_loops(body.builder.finish([]), depth + 1))
+
+
+def overlaps(loop: Members) -> bool:
+    """Whether a second worker is worth a second chunk in memory, and a second copy of each sum."""
+    return loop.chunking.may_overlap and any(isinstance(operation.op, Collective) for operation in loop.splits)
 
 
 class _Body:
@@ -60,13 +69,24 @@ class _Body:
         number, start, length = division.symbols
         equal_length = exact_quotient(division.extent, division.count)
         self.span = Span(start, length) if equal_length is None else Span(number * equal_length, equal_length)
-        self.worker = number % WORKERS
+        self.worker = number % division.workers
+        self.summed_products = {
+            operation.results[0]: operation
+            for operation, split in loop.splits.items()
+            if products.can_carry(operation) and not isinstance(split.results[0], Cut)
+        }
+        # A worker's first product starts its sum, unless a worker may get no chunk and so must start from zeros.
+        self.is_zeroed = not all(is_nonnegative(size - division.workers) for size in (division.extent, division.most))
+        self.beta = 1 if self.is_zeroed else smaller(number // division.workers, 1)
 
         # The views that the body fills come first among its inputs.
         self.results = {node: self._whole_result(node) for node in loop.shares if node in loop.escaping}
         self.targets = {node: self._target(node, *result) for node, result in self.results.items()}
 
     def add(self, operation: Operation, split: Split) -> None:
+        if not self.summed_products.keys().isdisjoint(operation.results):
+            self._add_product(operation, split)
+            return
         operands = [self._chunk(*pair) for pair in zip(operation.operands, split.operands)]
         node = operation.node
         self.builder.origin = node.origin
@@ -79,6 +99,12 @@ class _Body:
             if result in self.targets:
                 self._write(result, chunk)
 
+    def _add_product(self, operation: Operation, split: Split) -> None:
+        if target := self.targets.get(operation.results[0]):
+            left, right = (self._chunk(*pair) for pair in zip(operation.operands[-2:], split.operands[-2:]))
+            self.builder.origin = operation.node.origin
+            self._overwrite(target, products.added_to(self.builder, target, left, right, self.beta))
+
     def finish(self, body: Graph) -> None:
         outer, first = self.wholes.builder, next(iter(self.loop.splits))
         kinds = tuple(self._kind_of_result(node, type) for node, (type, _) in self.results.items())
@@ -90,6 +116,9 @@ class _Body:
             whole = Tensor(outer, outer.add(Result(strides, (number,)), [loop], type))
             if isinstance(combiner := self.loop.shares[node], Combiner):
                 whole = whole.reduce(combiner, [0]).reshape(node.shape)
+            if product := self.summed_products.get(node):
+                addends = [Tensor(outer, self.wholes[addend]) for addend in product.operands[:-2]]
+                whole = products.completed(whole, addends, node)
             self.wholes[node] = whole.node
 
     def _kind_of_result(self, node: Node, type: TensorType) -> Sliced | Carried:
@@ -98,8 +127,11 @@ class _Body:
         if not isinstance(combiner, Combiner):
             return Sliced()
         outer.origin = node.origin
-        (identity,) = combiner.identity((type.dtype,))
-        self.operands.append(outer.full(identity, type).stored(distinct=True).node)
+        if node in self.summed_products and not self.is_zeroed:
+            self.operands.append(outer.add(Store(dense_strides(type.shape), distinct=True), [], type))
+        else:
+            (identity,) = combiner.identity((type.dtype,))
+            self.operands.append(outer.full(identity, type).stored(distinct=True).node)
         return Carried(len(self.operands) - 1)
 
     def _rebuild(self, operation: Operation, operands: list[Node], split: Split) -> list[Node]:
@@ -134,21 +166,26 @@ class _Body:
         """Its type and strides. A reduction across the chunks has one row for each worker."""
         type = node.tensor_type
         if isinstance(self.loop.shares[node], Combiner):
-            type = replace(type, shape=(WORKERS, *type.shape))
+            dtype = compute_dtype(type.dtype) if node in self.summed_products else type.dtype
+            type = replace(type, shape=(self.division.workers, *type.shape), dtype=dtype)
+            return type, dense_strides(type.shape)
         return type, node.op.strides if isinstance(node.op, InMemory) else dense_strides(type.shape)
 
     def _target(self, node: Node, type: TensorType, strides: Shape) -> Node:
         if isinstance(cut := self.loop.shares[node], Cut):
             return self._view(type, Layout(strides), cut, self.span)
-        return self._input(node.type, strides[1:], self.worker * strides[0])
+        return self._input(replace(type, shape=node.shape), strides[1:], self.worker * strides[0])
 
     def _write(self, node: Node, chunk: Node) -> Node:
         target = self.targets[node]
-        assert isinstance(target.op, Input)
         value = Tensor(self.builder, chunk).reshape(target.shape)
         if isinstance(combiner := self.loop.shares[node], Combiner):
             (value,) = combiner.merge((Tensor(self.builder, target),), (value,))
-        return self.builder.add(Write(target.op.strides, positions(target.shape)), [target, value.node], target.type)
+        return self._overwrite(target, value.node)
+
+    def _overwrite(self, target: Node, value: Node) -> Node:
+        assert isinstance(target.op, Input)
+        return self.builder.add(Write(target.op.strides, positions(target.shape)), [target, value], target.type)
 
     def _view(self, type: TensorType, layout: Layout, cut: Cut, span: Span) -> Node:
         """One chunk of a tensor in memory. If its elements lie in several runs along the dim, that becomes two."""

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,8 @@ from meshfuse.graph.factors import Cut, Operation, Split, operations
 from meshfuse.graph.ir import Accumulate, Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
 from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.collective import Collective, collective_of
-from meshfuse.graph.symbolic import Size, exact_quotient
+from meshfuse.graph.symbolic import Size, exact_quotient, hint
+from meshfuse.streams.products import can_carry
 
 _BACKWARDS, _FORWARDS = 0, 1
 
@@ -21,7 +22,8 @@ class Chunking:
     """Ops that have this in common can share a loop."""
 
     extent: Size
-    chunks: int
+    chunks: Size
+    may_overlap: bool = True  # two chunks may be under way at once, if they communicate
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,50 @@ class Operations:
 
 def spread(operations: Operations) -> dict[Operation, Streamed]:
     seeds = [each for each in operations.all if isinstance(each.op, Stream) and not is_inner(each.node)]
-    return _spread_from(operations, {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))})
+    streamed = _spread_from(operations, {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))})
+    early = _totals_to_make_first(operations, streamed)
+    return {operation: how for operation, how in streamed.items() if operation not in early}
+
+
+def spread_within(
+    operations: Operations, first: Operation, split: Split, is_allowed: Callable[[Operation], bool]
+) -> dict[Operation, Split]:
+    """Spreads the cut of one op to the allowed ones."""
+    splits, pending = {first: split}, [first]
+    for operation in pending:
+        for _, neighbour, passed_on in _neighbours(operations, operation, splits[operation]):
+            is_new = neighbour not in splits and is_allowed(neighbour)
+            if is_new and passed_on and _may_cut(operations, neighbour, passed_on, ranks_are_alike=True):
+                splits[neighbour] = passed_on
+                pending.append(neighbour)
+    return splits
+
+
+def _totals_to_make_first(operations: Operations, streamed: dict[Operation, Streamed]) -> set[Operation]:
+    """The ops of each cheap total that chunks need, such as a count of labels. In the loop, it would end the loop."""
+    feeds_chunks: set[Node] = set()
+    for each in reversed(operations.all):
+        if each in streamed or not feeds_chunks.isdisjoint(each.results):
+            feeds_chunks.update(each.operands)
+
+    early: set[Operation] = set()
+    for total, how in streamed.items():
+        if isinstance(total.op, Reduce) and not isinstance(how.split.results[0], Cut) and total.node in feeds_chunks:
+            makers = _streamed_makers(operations, total, streamed)
+            is_plain = not any(isinstance(each.op, Compound | Stream) for each in makers)
+            if is_plain and all(hint(each.node.numel) <= hint(total.operands[0].numel) for each in makers):
+                early |= makers
+    return early
+
+
+def _streamed_makers(operations: Operations, last: Operation, streamed: dict[Operation, Streamed]) -> set[Operation]:
+    makers, pending = {last}, [last]
+    for operation in pending:
+        producers = {operations.producer[operand] for operand in operation.operands}
+        fresh = {producer for producer in producers if producer in streamed} - makers
+        makers |= fresh
+        pending += fresh
+    return makers
 
 
 def _best_cut(operations: Operations, seed: Operation) -> Cut | None:
@@ -91,7 +136,7 @@ def _spread_from(operations: Operations, seeds: dict[Operation, Cut]) -> dict[Op
             continue
         streamed[operation] = offer
         for direction, neighbour, split in _neighbours(operations, operation, offer.split):
-            if split and neighbour not in streamed and _may_cut(operations, neighbour, split, stream):
+            if split and neighbour not in streamed and _may_cut(operations, neighbour, split, stream.ranks_are_alike):
                 further = distance + (not is_free(neighbour.node))
                 passed_on = Streamed(offer.chunking, split)
                 heapq.heappush(offers, (further, direction, next(arrivals), neighbour, stream, passed_on))
@@ -117,7 +162,7 @@ def _mixes_float32_and_float64(operation: Operation) -> bool:
     return dtypes >= {torch.float32, torch.float64}
 
 
-def _may_cut(operations: Operations, operation: Operation, split: Split, stream: Stream) -> bool:
+def _may_cut(operations: Operations, operation: Operation, split: Split, ranks_are_alike: bool) -> bool:
     match operation.op:
         case Stream():
             return is_inner(operation.node)  # any other has a cut of its own
@@ -126,15 +171,15 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, stream:
         case Scatter() | Accumulate() if operations.graph.updates:
             return False  # outside a loop it may happen in place
         case Collective():
-            return stream.ranks_are_alike
+            return ranks_are_alike
         case Compound() if not any(split.operands):
             return False  # every chunk would read everything
         case Attention(has_dropout=True):
             return False  # a chunk would draw another mask than backward does
         case Attention() if _mixes_float32_and_float64(operation):
             return False  # torch 2.11 traces the statistics of float64 attention as float32, and we would copy them so
-    # A matmul is never summed over chunks, since its partial results would be rounded.
-    return all(
+    # No other op is summed over chunks, since its partial results would be rounded.
+    return can_carry(operation) or all(
         isinstance(share, Cut) or not (operations.uses[result] or result in operations.kept)
         for result, share in zip(operation.results, split.results)
     )

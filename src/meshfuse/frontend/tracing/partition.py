@@ -10,25 +10,54 @@ from torch._functorch.compile_utils import rand_ops
 from meshfuse.frontend.aten.choose import reveals_a_size
 from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
+from meshfuse.frontend.tracing.early_gradients import make_gradients_early
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
+from meshfuse.frontend.tracing.streamed import recompute_streamed_interiors
 from meshfuse.frontend.tracing.windows import save_less_for_windows
 
 _RNN_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+_NOTES_ON_EACH_OUTPUT = {"desc", "output_stack_traces"}
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _give_gradients_their_lines(joint.graph)
     joint.graph.eliminate_dead_code()
+    early = make_gradients_early(joint.graph, options["num_fwd_outputs"])
+    recompute_streamed_interiors(joint.graph, options["num_fwd_outputs"])
     fix_draws(joint.graph)
     save_less_for_windows(joint.graph)
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
-        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+        forward, backward = _cut(joint, inputs, early, **options)
     save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
     for graph in (forward.graph, backward.graph):
         for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
             layer.target = rnn_layer_with_workspace
     return forward, backward
+
+
+def _cut(
+    joint: fx.GraphModule, inputs: Any, early: list[fx.Node], num_fwd_outputs: int, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The partitioner takes the `early` values for results, and so leaves them to the forward."""
+    _splice_outputs(joint, slice(num_fwd_outputs, num_fwd_outputs), early)
+    results = num_fwd_outputs + len(early)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=results, **options)
+    _splice_outputs(forward, slice(num_fwd_outputs, results), [])
+    return forward, backward
+
+
+def _splice_outputs(module: fx.GraphModule, places: slice, values: list[fx.Node]) -> None:
+    if places.start == places.stop and not values:
+        return
+    output: Any = module.graph.output_node()
+    outputs = list(output.args[0])
+    outputs[places] = values
+    output.args = (tuple(outputs),)
+    for key in output.meta.keys() & _NOTES_ON_EACH_OUTPUT:
+        output.meta[key] = notes = list(output.meta[key])
+        notes[places] = [None] * len(values)
+    module.recompile()
 
 
 def rnn_layer_with_workspace(*args: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils.checkpoint import CheckpointPolicy
 
-from meshfuse.frontend.aten.choose import device_of, example_of, has_rule, tensors_in
+from meshfuse.frontend.aten.choose import device_of, example_of, has_rule
 from meshfuse.frontend.aten.rules import aten
 from meshfuse.frontend.aten.taps import for_each_dim
+from meshfuse.frontend.tracing.joint import add_call, prefer_to_recompute
 from meshfuse.targets import generates_for
 
 _MAX_POOLS = (aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
@@ -40,15 +40,7 @@ def save_less_for_windows(joint: fx.Graph) -> None:
         if node.target in (*_MAX_POOLS, *_ADAPTIVE_MAX_POOLS):
             _narrow_the_indices(node)
         if is_convolution and example_of(node).dim() == 3:  # a few taps cost less than a load
-            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-            node.meta.setdefault("ac_graph_id", 0)
-
-
-def _call(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = like.graph.call_function(op, args, kwargs)
-    with next(tensors_in(example_of(like))).fake_mode:  # type: ignore[attr-defined]
-        node.meta = like.meta | {"val": op(*example_of(args), **kwargs)}
-    return node
+            prefer_to_recompute(node)
 
 
 def _forget_the_input(gradient: fx.Node) -> None:
@@ -56,10 +48,10 @@ def _forget_the_input(gradient: fx.Node) -> None:
     example = example_of(x)
     with gradient.graph.inserting_before(gradient):
         sizes = [
-            n if isinstance(n, int) else _call(gradient, aten.sym_size.int, x, dim)
+            n if isinstance(n, int) else add_call(gradient, aten.sym_size.int, x, dim)
             for dim, n in enumerate(example.shape)
         ]
-        gradient.update_arg(1, _call(gradient, aten.new_empty.default, gradient.args[0], sizes))
+        gradient.update_arg(1, add_call(gradient, aten.new_empty.default, gradient.args[0], sizes))
 
 
 def _narrow_the_indices(gradient: fx.Node) -> None:
@@ -80,4 +72,4 @@ def _narrow_the_indices(gradient: fx.Node) -> None:
         )
         dtype = next(enough, dtype)
     with gradient.graph.inserting_after(indices):
-        gradient.update_arg(len(gradient.args) - 1, _call(indices, aten._to_copy.default, indices, dtype=dtype))
+        gradient.update_arg(len(gradient.args) - 1, add_call(indices, aten._to_copy.default, indices, dtype=dtype))

@@ -68,6 +68,8 @@ class Collective(Compound):
     counts: tuple[tuple[int, ...], ...] = ()
     # An all-reduce whose results are every rank's operand, for the kernel that follows to combine.
     is_fused: bool = False
+    # All ranks compile graphs of the same shapes, and so make the same choices.
+    ranks_are_alike: bool = field(default=False, compare=False)
     reason: str = field(default="", compare=False)  # why it is needed, for reports
 
     def factors(self, operation: Operation) -> Iterator[Factor]:

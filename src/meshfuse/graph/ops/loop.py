@@ -16,7 +16,7 @@ from meshfuse.graph.symbolic import Size, Symbol, ceil_div, hint, smaller
 if TYPE_CHECKING:
     from meshfuse.graph.interpret import Interpreter
 
-#: Chunks are dealt in turn to this many workers, so that one can compute while another communicates.
+#: Where chunks communicate, they are dealt in turn to this many workers, so that one can compute meanwhile.
 WORKERS = 2
 
 
@@ -25,8 +25,9 @@ class Chunks:
     """range(extent), cut into at most `most` parts whose lengths differ by no more than one."""
 
     extent: Size
-    most: int
+    most: Size
     depth: int = 0  # how many loops are around this one
+    workers: int = 1
 
     @property
     def count(self) -> Size:

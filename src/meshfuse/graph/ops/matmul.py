@@ -11,7 +11,7 @@ from meshfuse.graph.factors import Factor, Operation, spelled
 from meshfuse.graph.ir import Cost, Node, Role
 from meshfuse.graph.ops.call import Call, Operand, RunByPyTorch, aten
 from meshfuse.graph.pieces import Pieces
-from meshfuse.graph.symbolic import hint
+from meshfuse.graph.symbolic import Size, hint
 
 # By the ranks of the two matrices: their letters and the result's, the library's op, and its op with an addend.
 _FORMS = {
@@ -27,7 +27,7 @@ class Matmul(RunByPyTorch):
     """Of (left, right), their product. Of (addend, left, right), beta * addend + alpha * product, rounded once."""
 
     alpha: Number = 1
-    beta: Number = 1
+    beta: Number | Size = 1  # a size is 0 or 1. Where it is 0 the addend may hold anything.
     result_dtype: torch.dtype | None = None  # if it is wider than the operands'
 
     role = Role.LIBRARY
@@ -41,9 +41,9 @@ class Matmul(RunByPyTorch):
         _, plain, with_addend = _form(operands)
         packet = plain if len(operands) == 2 else with_addend
         args = tuple(map(Operand, range(len(operands))))
-        if self.result_dtype:
-            return Call(packet.dtype, (*args, self.result_dtype), {}, role=self.role, has_dense_results=True)
         kwargs = {"alpha": self.alpha, "beta": self.beta} if self.is_scaled else {}
+        if self.result_dtype:
+            return Call(packet.dtype, (*args, self.result_dtype), kwargs, role=self.role, has_dense_results=True)
         return Call(packet.default, args, kwargs, role=self.role, has_dense_results=True)
 
     def factors(self, operation: Operation) -> Iterator[Factor]:
