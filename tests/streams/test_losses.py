@@ -2,11 +2,14 @@
 
 import math
 
+import on_mesh
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, compilations, device_of, generating_for, on_devices, on_targets
+from ranks import on_ranks
 from streams.helpers import allocated_shapes, chunking_small_tensors, loops, matmuls, outline, statements
+from torch.distributed.tensor import Replicate, Shard
 
 import meshfuse
 from meshfuse.host import ir
@@ -16,16 +19,18 @@ ROWS = BATCH * LENGTH
 
 
 @pytest.fixture(autouse=True)
-def small_chunks():
+def small_chunks(monkeypatch):
+    # Products this small would be generated, and then could not be counted.
+    monkeypatch.setattr("meshfuse.pipeline.choose_implementations", lambda graph, *_: graph)
     with chunking_small_tensors(large_bytes=ROWS * CLASSES, rows=LENGTH):
         yield
 
 
-def operands(dtype=torch.float32, batch=BATCH, length=LENGTH, device="cpu"):
+def operands(dtype=torch.float32, batch=BATCH, length=LENGTH, device="cpu", classes=CLASSES):
     torch.manual_seed(length)
-    shapes = [(batch, length, WIDTH), (CLASSES, WIDTH)]
+    shapes = [(batch, length, WIDTH), (classes, WIDTH)]
     x, weight = (torch.randn(shape).div(2).to(device, dtype).requires_grad_() for shape in shapes)
-    labels = torch.randint(CLASSES, (batch, length))
+    labels = torch.randint(classes, (batch, length))
     return x, weight, labels.masked_fill(labels % 5 == 0, -100).to(device)
 
 
@@ -133,6 +138,29 @@ def test_an_annotation_chooses_the_chunks(target, programs):
     check(target, lambda x, w, y: plain(meshfuse.stream(x, 1, 3), w, y), *operands())
     (loop,) = loops(programs[-2])
     assert (loop.chunks.most, matmuls(loop)) == (3, 3)
+
+
+# How the rows and the weight are placed, the classes, and for each loop whether it communicates.
+MESH_LAYOUTS = {
+    "sharded vocabulary": (Replicate(), Shard(0), 132, [True]),
+    "data parallel": (Shard(0), Replicate(), 131, [False]),
+    "ranks that might choose differently": (Replicate(), Shard(0), 131, []),
+}
+
+
+@on_ranks(2, 2, backends=["gloo"], devices=["cpu", "cuda"])
+@pytest.mark.parametrize("layout", MESH_LAYOUTS)
+def test_on_a_mesh(world, layout, programs):
+    def smoothed(x, weight, labels):
+        return cross_entropy(F.linear(x, weight), labels, label_smoothing=0.1)
+
+    mesh, (rows, weights, classes, collectives) = world.mesh(), MESH_LAYOUTS[layout]
+    x, weight, labels = operands(device=world.device, classes=classes)
+    with chunking_small_tensors(large_bytes=ROWS * CLASSES, rows=LENGTH):
+        on_mesh.check(smoothed, (x, mesh, [rows]), (weight, mesh, [weights]), (labels, mesh, [rows]))
+    forward = programs[0]
+    assert [outline(loop).count("wait") > 0 for loop in loops(forward)] == collectives
+    assert all(loop.chunks.workers == 1 and matmuls(loop) == 3 for loop in loops(forward))
 
 
 class Clipped(torch.autograd.Function):

@@ -168,7 +168,7 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, ranks_a
             return is_inner(operation.node)  # any other has a cut of its own
         case Reduce():
             return True  # if the cut dim is reduced, each chunk leaves a partial result
-        case Scatter() | Accumulate() if operations.graph.updates:
+        case Scatter() | Accumulate() if operations.graph.updates and not isinstance(operation.operands[0].op, Full):
             return False  # outside a loop it may happen in place
         case Collective():
             return ranks_are_alike

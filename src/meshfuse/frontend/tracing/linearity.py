@@ -53,7 +53,7 @@ def proportional_to(tangent: fx.Node, from_tangents: set[fx.Node]) -> set[fx.Nod
         dependent = [operand for operand in node.all_input_nodes if operand in from_tangents]
         if not dependent or not found.issuperset(dependent) or not _has_wide_range(node, tangent):
             continue
-        if any(_is_linear_in(node, places, found) for places in _LINEAR_IN.get(node.target, ())):
+        if _is_zero(node) or any(_is_linear_in(node, places, found) for places in _LINEAR_IN.get(node.target, ())):
             found.add(node)
     return found
 
