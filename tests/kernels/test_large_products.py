@@ -269,3 +269,11 @@ def test_symbolic_sizes_share_one_trace(target, always, monkeypatch):
             torch.testing.assert_close(jitted(*operands), function(*operands), rtol=0, atol=0)
         (compilation,) = made
         assert compilation.forward.report().library_calls == []
+
+
+@on_hopper
+def test_products_fill_a_loops_results(target, always):
+    def function(x, up, down):
+        return meshfuse.stream(F.linear(x, up), 0, 2), meshfuse.stream(F.linear(x.flip(0), down), 1, 2)
+
+    check_products(target, function, small(200, 72), small(80, 72), small(160, 72), kernels=3)

@@ -40,6 +40,7 @@ _METRICS = {
     "kernels": _SHARE,
     "sweep": _SHARE,
     "irregular": _SHARE,
+    "products": _Metric("seconds", "Time (shorter is better)", lambda time: f"{time * 1e6:.0f} µs", is_relative=True),
     "decode": replace(_SHARE, title="Decoding speed, as a share of a copy's (longer is better)"),
     "compile": _Metric("cold_seconds", "First step with empty caches (shorter is better)", "{:.1f} s".format),
     "overhead": _Metric("seconds", "Host time of a call (shorter is better)", lambda time: f"{time * 1e6:.1f} µs"),

@@ -57,7 +57,7 @@ class LargeProducts:
                 continue
             call = step.nodes[0]
             costs = self.candidates.costs_for(call)
-            gain, best = max(self._gains(step, costs), key=lambda pair: pair[0])
+            gain, best = max(self._gains(step, costs), key=lambda pair: (pair[0], len(pair[1].steps)))
             # The library's result is always dense, so one with padded rows was promised to us.
             if gain > 0 or (is_matmul(call) and not is_dense(self.candidates.results[call])):
                 self._replace(best, origins)

@@ -67,7 +67,8 @@ def _kernel_name(origins: Sequence[Origin]) -> str:
 class _HostBuilder:
     def __init__(self, fusion: Fusion, unfilled: Collection[Node] = ()) -> None:
         self.fusion, self.bodies = fusion, fusion.bodies
-        self.destinations = find_destinations(fusion.graph, unfilled)
+        in_kernels = {node for step in fusion.steps if step.kernel for node in step.nodes}
+        self.destinations = find_destinations(fusion.graph, unfilled, in_kernels)
         self.prefix = ""  # of every name
         self.statements: list[Statement] = []
         self.sizes = SizeBinder(self.statements)

@@ -8,8 +8,11 @@ from meshfuse.graph.ops.collective import collective_of
 from meshfuse.graph.ops.matmul import Matmul
 
 
-def find_destinations(graph: Graph, unfilled: Collection[Node]) -> dict[Node, Node]:
-    """Each such value with its destination. `unfilled` are inputs that the graph only writes: a loop's results."""
+def find_destinations(graph: Graph, unfilled: Collection[Node], in_kernels: Collection[Node]) -> dict[Node, Node]:
+    """Each such value with its destination. `unfilled` are inputs that the graph only writes: a loop's results.
+
+    A product that is among the nodes `in_kernels` needs no destination, since its own epilogue makes the copy.
+    """
     users, returned = graph.users(), set(graph.results)
 
     def is_sole_use(view: Node) -> bool:
@@ -27,6 +30,8 @@ def find_destinations(graph: Graph, unfilled: Collection[Node]) -> dict[Node, No
                 (operand,) = node.inputs[0].inputs
                 if _is_ours(operand.base) and is_all_of_its_base(operand) and is_sole_use(operand):
                     destinations[node] = operand.base
+        elif isinstance(node.op, Write) and node.inputs[1].base in in_kernels:
+            continue
         elif _adds_a_product_to_its_target(node) and len(users[node.inputs[0]]) == 2 and is_sole_use(node.inputs[1]):
             # A loop's sum of products grows where it is.
             target, value = node.inputs

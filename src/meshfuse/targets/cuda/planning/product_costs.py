@@ -133,7 +133,8 @@ class HopperCosts:
         return copies + ranked_tilings(self.gpu, Work.of(product, plan))[0][0]
 
     def library(self, product: LargeProduct, plan: Plan) -> float:
-        return ranked_tilings(self.gpu, Work.of(product, plan))[0][0]
+        is_odd = unaddressable(product, plan) or plan.extent(product.columns) % 8 or plan.size(product.depth.extent) % 8
+        return ranked_tilings(self.gpu, Work.of(product, plan))[0][0] * (4 if is_odd else 1)
 
     def apart(self, kernel: Kernel, plan: Plan) -> float:
         return _LAUNCH + sum(_bytes_of(access, plan) for access in kernel.accesses) / _BYTES_PER_US
