@@ -10,7 +10,7 @@ from meshfuse.graph.ops.call import Call, aten
 from meshfuse.graph.ops.matmul import Matmul
 
 _MATMULS = (aten.dot, aten.mv, aten.addmv, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
-_ATTENTION = {
+ATTENTION_OPS = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: False,
     aten._scaled_dot_product_flash_attention.default: False,
     aten._scaled_dot_product_efficient_attention.default: False,
@@ -28,8 +28,8 @@ def compound_for(call: Call, operands: Sequence[Node]) -> Compound:
     if call.role is Role.OURS or not _LIBRARY_OPS.match(str(call.target)):
         return call
     call = replace(call, role=Role.LIBRARY)
-    if call.target in _ATTENTION:
-        return Attention(call, is_backward=_ATTENTION[call.target])
+    if call.target in ATTENTION_OPS:
+        return Attention(call, is_backward=ATTENTION_OPS[call.target])
     return _matmul(call, operands) or call
 
 

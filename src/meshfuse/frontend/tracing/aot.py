@@ -14,6 +14,7 @@ from meshfuse.frontend.torch_internals import (
     tracing,
     with_held_tensors,
 )
+from meshfuse.frontend.tracing.constant_masks import drop_constant_masks
 from meshfuse.frontend.tracing.convention import Convention, Runner
 from meshfuse.frontend.tracing.decompositions import decomposition_table
 from meshfuse.frontend.tracing.effects import remove_effect_tokens
@@ -62,13 +63,18 @@ def trace_to_aten(module: nn.Module, inputs: Sequence[Any]) -> AtenGraphs:
 def run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any) -> Runner:
     """`inputs` starts with the tensors that the module holds, and so does the list that the result takes."""
     held = len(with_held_tensors(module, ()))
+
+    def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Runner:
+        drop_constant_masks(graph)
+        return inference(graph, examples)
+
     # The context is where AOTAutograd publishes what it learnt. Only Dynamo brings its own.
     context = contextlib.nullcontext() if TracingContext.try_get() else tracing(TracingContext(None))
     with progress.step("tracing"), context, aot_config.patch(_CONFIG), aot_autograd_patches():
         general = aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs[held:],
-            inference_compiler=inference,
+            inference_compiler=compile_inference,
             fw_compiler=forward,
             bw_compiler=backward,
             partition_fn=partition,

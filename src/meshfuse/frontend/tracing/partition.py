@@ -10,6 +10,7 @@ from torch._functorch.compile_utils import rand_ops
 from meshfuse.frontend.aten.choose import reveals_a_size
 from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
+from meshfuse.frontend.tracing.constant_masks import drop_constant_masks
 from meshfuse.frontend.tracing.early_gradients import make_gradients_early
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
@@ -23,6 +24,7 @@ _NOTES_ON_EACH_OUTPUT = {"desc", "output_stack_traces"}
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _give_gradients_their_lines(joint.graph)
     joint.graph.eliminate_dead_code()
+    drop_constant_masks(joint)
     early = make_gradients_early(joint.graph, options["num_fwd_outputs"])
     recompute_streamed_interiors(joint.graph, options["num_fwd_outputs"])
     fix_draws(joint.graph)
