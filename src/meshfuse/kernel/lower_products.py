@@ -65,7 +65,7 @@ def lower_product(call: Node, result: Node, placed: Mapping[Node, Placed]) -> Ke
     if isinstance(call.op, Matmul):
         alpha, beta = call.op.alpha, call.op.beta
         value = value if alpha == 1 else value * alpha
-        if addends and isinstance(beta, Expr):  # which is 0 or 1
+        if isinstance(beta, Expr):  # which is 0 or 1
             value = value + element(addends[0], index, non_negative(beta - 1)).to(torch.float32)
         elif addends and beta != 0:  # as in eager, an addend that is scaled by 0 may hold NaNs
             addend = element(addends[0], index).to(torch.float32)

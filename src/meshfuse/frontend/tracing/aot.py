@@ -74,7 +74,7 @@ def run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, f
         general = aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs[held:],
-            inference_compiler=compile_inference,
+            inference_compiler=compile_inference,  # type: ignore[arg-type]
             fw_compiler=forward,
             bw_compiler=backward,
             partition_fn=partition,

@@ -35,7 +35,7 @@ def drop_constant_masks(module: fx.GraphModule) -> None:
     hidden_by = functools.cache(_hidden_by)
     changed = False
     for call in (node for node in module.graph.nodes if node.target in ATTENTION_OPS):
-        schema: Any = call.target._schema  # type: ignore[union-attr]
+        schema: Any = call.target._schema
         given = dict(zip((argument.name for argument in schema.arguments), call.args)) | dict(call.kwargs)
         name = next((name for name in _NAMES_OF_THE_MASK if given.get(name) is not None), None)
         if name is None or given.get("is_causal"):
