@@ -1,11 +1,14 @@
-"""A backward pass overwrites a large saved tensor, but only one that nobody could read again."""
+"""A kernel overwrites a large temporary or saved tensor, but only one that nobody could read again."""
+
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import device_of, generating_for, on_devices, on_targets
+from harness import check, device_of, generating_for, on_devices, on_targets, report_and_result
 
 import meshfuse
+from meshfuse.host import reuse
 from meshfuse.runtime import namespace
 
 
@@ -71,3 +74,59 @@ def test_a_tensor_that_is_read_at_other_places_is_not_overwritten():
         return y[:, 1:] * y[:, :-1]
 
     assert "is_spare" not in meshfuse.explain(neighbours, *operands("cpu")[:2]).backward.host_program
+
+
+def overwritten(report):
+    """How many results of the forward take the memory of a temporary."""
+    return len(re.findall(r"^ *t\d+ = view\(t\d+,", report.host_program, re.MULTILINE))
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(reuse, "_FEWEST_BYTES", 0)
+
+
+def factors(rows, columns):
+    torch.manual_seed(0)
+    return torch.randn(rows, 5), torch.randn(5, columns)
+
+
+@on_targets
+@pytest.mark.parametrize("rows, columns", [(33, 67), (9, 3001), (2, 70001)])
+def test_rows_are_overwritten_once_their_labels_were_looked_up(target, rows, columns, any_size):
+    def scores(x, weight, labels):
+        log_probabilities = (x @ weight).log_softmax(1)
+        return log_probabilities, log_probabilities.gather(1, labels)
+
+    report = check(target, scores, *factors(rows, columns), torch.randint(columns, (rows, 1)))
+    assert overwritten(report) == 1
+
+
+@on_targets
+def test_each_of_two_results_takes_an_operand_of_its_own(target, any_size):
+    def sum_and_difference(x, weight):
+        a, b = x @ weight, x @ weight.flip(0)
+        return a + b, a - b, (a * b).sum(0)
+
+    assert overwritten(check(target, sum_and_difference, *factors(300, 67), atol=1e-3, rtol=1e-5)) == 2
+
+
+STILL_NEEDED = {
+    "returned": lambda y: (y, y.sin()),
+    "transposed": lambda y: y + y.T,
+    "read by the library afterwards": lambda y: y.sin() @ y,
+    "viewed by PyTorch": lambda y: (torch.view_as_complex(y.view(64, 32, 2)), y.sin()),
+    "looked up at every element": lambda y: y + y.gather(1, torch.arange(64).flip(0).expand(64, 64)),
+    "larger than the result": lambda y: y[:32].sin(),
+}
+
+
+@pytest.mark.parametrize("name", STILL_NEEDED)
+def test_a_temporary_that_is_still_needed_is_left_alone(name, any_size):
+    def function(x, weight):
+        return STILL_NEEDED[name](x @ weight)
+
+    arguments = factors(64, 64)
+    report, result = report_and_result(meshfuse.jit(function), *arguments)
+    torch.testing.assert_close(result, function(*arguments))
+    assert overwritten(report) == 0

@@ -1,7 +1,11 @@
 """Looks inside the host programs that a test compiles."""
 
+import contextlib
 from unittest import mock
 
+import torch
+
+from meshfuse.graph.ops import matmul
 from meshfuse.graph.symbolic import hint
 from meshfuse.host import ir
 from meshfuse.streams import heights
@@ -45,3 +49,21 @@ def chunking_small_tensors(large_bytes, rows):
     """Within this, a tensor of that many bytes counts as large, and a chunk takes that many rows."""
     sizes = dict.fromkeys(heights.CHUNK_SIZES, heights.ChunkSize(rows, bytes=0))
     return mock.patch.multiple(heights, LARGE_BYTES=large_bytes, CHUNK_SIZES=sizes)
+
+
+@contextlib.contextmanager
+def widening_on_the_cpu():
+    """Within this, the CPU's library multiplies 16-bit matrices into a float32 result, as CUDA's does."""
+
+    def mm(left, right, dtype, *, out=None):
+        return torch.mm(left.to(dtype), right.to(dtype), out=out)
+
+    def addmm(addend, left, right, dtype, *, beta=1, alpha=1, out=None):
+        return torch.addmm(addend, left.to(dtype), right.to(dtype), beta=beta, alpha=alpha, out=out)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for function in (mm, addmm):
+            for overload in ("dtype", "dtype_out"):
+                library.impl(f"{function.__name__}.{overload}", function, "CPU")
+        with mock.patch.object(matmul, "WIDENING_DEVICES", {"cpu", "cuda"}):
+            yield

@@ -1,6 +1,7 @@
 """A linear layer and its loss run in chunks of rows, with both gradients, and with no annotation."""
 
 import math
+from contextlib import nullcontext
 
 import on_mesh
 import pytest
@@ -8,7 +9,15 @@ import torch
 import torch.nn.functional as F
 from harness import check, compilations, device_of, generating_for, on_devices, on_targets
 from ranks import on_ranks
-from streams.helpers import allocated_shapes, chunking_small_tensors, loops, matmuls, outline, statements
+from streams.helpers import (
+    allocated_shapes,
+    chunking_small_tensors,
+    loops,
+    matmuls,
+    outline,
+    statements,
+    widening_on_the_cpu,
+)
 from torch.distributed.tensor import Replicate, Shard
 
 import meshfuse
@@ -95,14 +104,17 @@ def test_one_kernel_turns_a_chunk_of_logits_into_its_gradient_in_place(target, p
 
 
 @on_targets
-def test_bfloat16_gradients_are_as_accurate_as_eagers(target, programs):
+def test_bfloat16_gradients_are_as_accurate_as_eagers(target, programs, monkeypatch):
+    monkeypatch.setattr("meshfuse.host.reuse._FEWEST_BYTES", LENGTH * CLASSES)
+
     def gradients(function, dtype):
         x, weight, labels = operands(torch.bfloat16, device=device_of(target))
         x, weight = x.to(dtype), weight.to(dtype)
         return torch.autograd.grad(function(x, weight, labels) * 0.3, (x, weight))
 
-    with generating_for(target), compilations():
+    with generating_for(target), compilations(), widening_on_the_cpu() if target == "shim" else nullcontext():
         ours = gradients(meshfuse.jit(plain), torch.bfloat16)
+    assert len(statements(programs[-2], ir.Reuse)) == (target != "cpu")  # there the gradient is stored in float32
     assert_is_chunked(*programs[-2:])
     for our, eagers, exact in zip(ours, gradients(plain, torch.bfloat16), gradients(plain, torch.float32)):
         assert our.dtype == torch.bfloat16

@@ -38,9 +38,9 @@ def test_a_tensor_parallel_mlp_reduces_each_chunk_in_both_passes(world, programs
 
     x, up, down = randn(world, 10, 6), randn(world, 8, 6), randn(world, 6, 8)
     compare(mlp, mesh, (x, Replicate()), (up, Shard(0)), (down, Shard(1)))
-    for program in programs:
-        (loop,) = loops(program)
-        assert outline(loop)[-3:] == ["mm", "start all_reduce", "wait"]
+    (forward,), (backward,) = map(loops, programs)
+    assert outline(forward)[-3:] == ["mm", "start all_reduce", "wait"]
+    assert outline(backward)[-4:] == ["mm", "start all_reduce", "addmm", "wait"]  # a weight's gradient hides the wait
 
 
 @pytest.mark.parametrize("place", ["input", "result"])

@@ -17,7 +17,7 @@ class ChunkSize:
     bytes: int  # that repay the chunk's launches
 
 
-CHUNK_SIZES = {"cuda": ChunkSize(2048, 128 << 20), "cpu": ChunkSize(512, 16 << 20)}
+CHUNK_SIZES = {"cuda": ChunkSize(2048, 128 << 20), "cpu": ChunkSize(1024, 16 << 20)}
 
 
 def is_large(nbytes: int) -> bool:

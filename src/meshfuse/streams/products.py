@@ -6,7 +6,7 @@ from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.factors import Operation
 from meshfuse.graph.ir import Node, Result
 from meshfuse.graph.layout import dense_strides, has_strides, layout_of, memory_order
-from meshfuse.graph.ops.matmul import Matmul
+from meshfuse.graph.ops.matmul import Matmul, widens_as_it_multiplies
 from meshfuse.graph.symbolic import Size
 
 
@@ -20,7 +20,7 @@ def can_carry(operation: Operation) -> bool:
 
 def added_to(builder: Builder, total: Node, left: Node, right: Node, beta: Size) -> Node:
     """beta * total + left @ right, in the dtype of `total`."""
-    if left.dtype != total.dtype and total.device.type != "cuda":  # only there can the library widen as it multiplies
+    if left.dtype != total.dtype and not widens_as_it_multiplies(total.device):
         left, right = (_widened(Tensor(builder, operand)) for operand in (left, right))
     matmul = Matmul(beta=beta, result_dtype=None if left.dtype == total.dtype else total.dtype)
     call = builder.add(matmul, [total, left, right], None)

@@ -32,6 +32,7 @@ from meshfuse.frontend.tracing.joint import (
 )
 from meshfuse.frontend.tracing.linearity import SUMS, proportional_to
 from meshfuse.graph.arithmetic import compute_dtype
+from meshfuse.graph.ops.matmul import widens_as_it_multiplies
 from meshfuse.streams import heights
 from meshfuse.targets import generates_for
 
@@ -158,7 +159,7 @@ def _unrounded(node: fx.Node, widened: Any) -> fx.Node:
         return node
     if node.target in SUMS:
         return add_call(node, node.target, *node.args, **{**node.kwargs, "dtype": dtype})
-    if device_of(node).type == "cuda":  # only there can the library widen as it multiplies
+    if widens_as_it_multiplies(device_of(node)):
         return add_call(node, aten.mm.dtype, *node.args, dtype)
     return add_call(node, aten.mm.default, *(_through_transposes(operand, widened) for operand in node.args))
 

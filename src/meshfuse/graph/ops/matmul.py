@@ -20,6 +20,7 @@ _FORMS = {
     (2, 2): (("mk", "kn", "mn"), aten.mm, aten.addmm),
     (3, 3): (("bmk", "bkn", "bmn"), aten.bmm, aten.baddbmm),
 }
+WIDENING_DEVICES = {"cuda"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Matmul(RunByPyTorch):
 
 def _form(operands: Sequence[Node]) -> tuple[tuple[str, str, str], Any, Any]:
     return _FORMS[len(operands[-2].shape), len(operands[-1].shape)]
+
+
+def widens_as_it_multiplies(device: torch.device) -> bool:
+    """Whether the library there takes a `result_dtype`. Elsewhere the operands must be widened first."""
+    return device.type in WIDENING_DEVICES
 
 
 def is_matmul(node: Node) -> bool:
