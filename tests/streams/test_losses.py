@@ -138,6 +138,16 @@ def test_under_torch_compile_with_any_number_of_rows_and_a_kept_graph(target, pr
     assert [len(loops(program)) for program in programs] == [1, 0]
 
 
+def test_the_weights_gradient_is_rounded_once_the_activations_are_freed(programs):
+    def deep(x, weight, labels):
+        for _ in range(3):
+            x = (x @ weight[:WIDTH].detach()).tanh()
+        return plain(x, weight, labels)
+
+    meshfuse.explain(deep, *operands(torch.bfloat16))
+    assert allocated_shapes(programs[-1])[-1] == (CLASSES, WIDTH)
+
+
 @on_devices
 def test_inference_is_chunked_too(target, programs):
     x, weight, labels = (tensor.detach() for tensor in operands())

@@ -36,6 +36,9 @@ from meshfuse.graph.ops.matmul import widens_as_it_multiplies
 from meshfuse.streams import heights
 from meshfuse.targets import generates_for
 
+_ROUNDS = "rounds_an_early_gradient"
+_VIEWS = (aten.permute.default, aten.view.default)
+
 
 @dataclass(frozen=True)
 class _Region:
@@ -53,6 +56,24 @@ def make_gradients_early(joint: fx.Graph, results: int) -> list[fx.Node]:
         while region := _find_region(tangent, tangents, forward_results(joint, results)):
             early += _compute_early(region)
     return early
+
+
+def round_last(backward: fx.GraphModule) -> None:
+    """Rounds an early gradient at the end of the backward, if less memory is in use there than at its start.
+
+    Its float32 form and its rounded one exist side by side at that point.
+    """
+    graph, output = backward.graph, backward.graph.output_node()
+    roundings = [node for node in graph.nodes if node.meta.get(_ROUNDS)]
+    saved = [node for node in graph.find_nodes(op="placeholder") if not node.name.startswith("primals")]
+    if not roundings or sum(map(bytes_of, saved)) <= sum(map(bytes_of, output.all_input_nodes)):
+        return
+    for rounding in roundings:
+        moved = with_descendants([rounding]) - {output}
+        if all(node is rounding or node.target in _VIEWS for node in moved):
+            for node in [node for node in graph.nodes if node in moved]:
+                output.prepend(node)
+    backward.recompile()
 
 
 def _is_scalar(tangent: fx.Node) -> bool:
@@ -142,6 +163,7 @@ def _compute_early(region: _Region) -> list[fx.Node]:
             scaled = add_call(node, aten.mul.Tensor, value, tangent)
             if example_of(scaled).dtype != example_of(node).dtype:
                 scaled = add_call(node, aten._to_copy.default, scaled, dtype=example_of(node).dtype)
+                scaled.meta[_ROUNDS] = True
         node.replace_all_uses_with(scaled)
     graph.eliminate_dead_code()
 

@@ -7,10 +7,11 @@ import torch
 from torch import fx
 from torch._functorch.compile_utils import rand_ops
 
+from meshfuse.frontend.aten import annotations
 from meshfuse.frontend.aten.choose import reveals_a_size
 from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
-from meshfuse.frontend.tracing.early_gradients import make_gradients_early
+from meshfuse.frontend.tracing.early_gradients import make_gradients_early, round_last
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
 from meshfuse.frontend.tracing.streamed import recompute_streamed_interiors
@@ -30,6 +31,8 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = _cut(joint, inputs, early, **options)
     save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
+    if not forward.graph.find_nodes(op="call_function", target=annotations.result):
+        round_last(backward)  # on a mesh, a gradient should start to travel as early as it can
     for graph in (forward.graph, backward.graph):
         for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
             layer.target = rnn_layer_with_workspace
