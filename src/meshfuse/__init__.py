@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from meshfuse.frontend.backend import backend
     from meshfuse.frontend.jit.api import explain, jit
     from meshfuse.frontend.mesh.distribute import distribute
+    from meshfuse.frontend.mesh.fully_sharded import FullyShard
     from meshfuse.report import Report
 
 __version__ = VERSION
 __all__ = [
     "CollectiveError",
+    "FullyShard",
     "InternalError",
     "MeshfuseError",
     "Report",
@@ -35,6 +37,7 @@ __all__ = [
 
 # Imported on first use: the compiler and Dynamo take seconds to load, which a user of the process group never needs.
 _MODULES = {
+    "FullyShard": "meshfuse.frontend.mesh.fully_sharded",
     "Report": "meshfuse.report",
     "backend": "meshfuse.frontend.backend",
     "distribute": "meshfuse.frontend.mesh.distribute",

@@ -3,7 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.host.ir import Call, Communicate, HostProgram, Launch, Loop, Return, Statement, Wait, in_every_block
+from meshfuse.host.ir import (
+    Allocate,
+    Call,
+    Communicate,
+    HostProgram,
+    Launch,
+    Loop,
+    Return,
+    Statement,
+    Wait,
+    in_every_block,
+)
 
 # A collective in flight keeps its operand alive, and that may be a whole gradient of which a piece is wanted.
 _MOST_IN_FLIGHT = 4
@@ -14,17 +25,24 @@ def sink_waits(program: HostProgram) -> HostProgram:
 
     A collective with nothing to overlap becomes a blocking call. In a loop there is always the next chunk.
     """
-    sunk = in_every_block(lambda block: replace(block, statements=tuple(_with_late_waits(block.statements))), program)
+    unshared = {*program.arguments, *(s.name for s in program.statements if isinstance(s, Allocate))}
+    unshared |= {s.name for s in program.statements if isinstance(s, Call) and s.fresh}
+
+    def sink(block: HostProgram) -> HostProgram:
+        return replace(block, statements=tuple(_with_late_waits(block.statements, unshared)))
+
+    sunk = in_every_block(sink, program)
     return replace(sunk, statements=_blocking_where_idle(sunk.statements))
 
 
-def _with_late_waits(statements: tuple[Statement, ...]) -> Iterator[Statement]:
+def _with_late_waits(statements: tuple[Statement, ...], unshared: set[str]) -> Iterator[Statement]:
+    """`unshared` are tensors that are no view of another."""
     in_flight: list[Wait] = []
     for statement in statements:
         if isinstance(statement, Wait):
             in_flight.append(statement)
             continue
-        due = [wait for wait in in_flight if _must_follow(statement, wait)]
+        due = [wait for wait in in_flight if _must_follow(statement, wait, unshared)]
         if isinstance(statement, Communicate) and not due and len(in_flight) >= _MOST_IN_FLIGHT:
             due = in_flight[:1]
         in_flight = [wait for wait in in_flight if wait not in due]
@@ -32,9 +50,10 @@ def _with_late_waits(statements: tuple[Statement, ...]) -> Iterator[Statement]:
         yield statement
 
 
-def _must_follow(statement: Statement, wait: Wait) -> bool:
-    # An operand may be a view of whatever is overwritten.
+def _must_follow(statement: Statement, wait: Wait, unshared: set[str]) -> bool:
     overwrites = isinstance(statement, Launch | Call) and statement.overwrites
+    if isinstance(statement, Launch) and unshared.issuperset(wait.operands):  # else it may be a view of anything
+        overwrites = overwrites and not set(wait.operands).isdisjoint(statement.reads)
     return overwrites or isinstance(statement, Return) or not set(wait.results).isdisjoint(statement.reads)
 
 

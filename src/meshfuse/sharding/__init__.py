@@ -4,10 +4,13 @@ placement.py       meshes, and what each rank holds of a tensor
 joint.py           the forward and the backward as one graph
 arg_reductions.py  argmax in a form that can be cut
 propagate.py       decides where every value lives, and writes that down as plan.py's data
+  stages.py        which stage of a pipeline runs each op
   push.py          forwards, from the operands, with costs.py to settle conflicts
   pull.py          backwards, from the users
   linearity.py     which ops a partial value passes through
 partition.py       builds this rank's graphs from the plan
+  schedule.py      the order of steps, with weights gathered ahead and small collectives in buckets
+  buckets.py       several collectives as one
   forms.py         each value in each sharding that is needed, made once
   reshard.py       within a mesh
   transfer.py      between meshes

@@ -1,6 +1,7 @@
 """The forms of each global value that one rank's graph holds. Each is made once, from the cheapest that is at hand."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,9 +10,10 @@ from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.ir import Graph, InMemory, Node, Shape
 from meshfuse.graph.layout import dense_strides, has_strides, is_dense, memory_order
 from meshfuse.graph.ops.collective import Collective, collective_of
+from meshfuse.sharding.buckets import merge_buckets
 from meshfuse.sharding.costs import cost
 from meshfuse.sharding.placement import Sharding
-from meshfuse.sharding.plan import Plan, common_share
+from meshfuse.sharding.plan import Bucket, Plan, common_share
 from meshfuse.sharding.transfer import move
 
 
@@ -32,12 +34,32 @@ class Forms:
         self._builder, self._plan, self._uses, self._rank = builder, plan, uses, rank
         self._made: dict[Node, dict[Sharding, Node | None]] = {}
         self._reasons: dict[Node, str] = {}  # by collective
+        self._bucketed: set[Node] = set()  # values whose terms wait for a bucket
+        self._buckets: list[list[Node]] = []  # of collectives
+        self._packed: set[tuple[Node, Sharding]] = set()  # forms that still lie among others
+
+    def expect(self, buckets: Iterable[Bucket]) -> None:
+        self._bucketed.update(node for bucket in buckets for node, _ in bucket.moves)
+
+    def make_together(self, bucket: Bucket) -> None:
+        """Their collectives are merged when the graph is finished."""
+        first_new = len(self._builder.nodes)
+        for node, wanted in bucket.moves:
+            self._builder.origin = node.origin
+            self.get(node, wanted)
+        alike: dict[tuple[Collective, torch.dtype], list[Node]] = defaultdict(list)
+        for call in self._builder.nodes[first_new:] if len(bucket.moves) > 1 else ():
+            if isinstance(call.op, Collective) and call.op.team.group:
+                alike[call.op, call.inputs[0].dtype].append(call)
+        if len(alike) == 1:  # else some took several collectives, one after another
+            self._buckets += alike.values()
+            self._packed.update(bucket.moves)
 
     def define(self, node: Node, local: Node | None) -> None:
         sharding = self._plan.made_in[node]
         self._made[node] = {sharding: local}
         # Terms are reduced at once, which frees them and starts the collective early. All else waits for a use.
-        for use in self._uses.get(node, ()) if sharding.is_partial else ():
+        for use in self._uses.get(node, ()) if sharding.is_partial and node not in self._bucketed else ():
             self.get(node, use)
 
     def define_from_wide_terms(self, node: Node, local: Node | None) -> None:
@@ -62,17 +84,27 @@ class Forms:
             if all(cost(node, form, wanted) for form in made):
                 self._make_fuller_form(node, wanted)
             made[wanted] = self._make(node, min(made, key=lambda form: cost(node, form, wanted)), wanted)
+        if (node, wanted) in self._packed and (piece := made[wanted]):
+            # It is copied out only now, since that has to wait for the collective.
+            self._packed.remove((node, wanted))
+            strides = strides_like(node.op.strides, piece.shape) if isinstance(node.op, InMemory) else None
+            made[wanted] = Tensor(self._builder, piece).stored(strides).node
         return made[wanted]
 
-    def with_reasons(self, graph: Graph) -> Graph:
-        """The finished graph, in which a collective that only the lack of a rule made necessary says so."""
+    def finished(self, graph: Graph) -> Graph:
+        """With its buckets merged, and a reason on each collective that only the lack of a rule made necessary."""
 
         def explained(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
             if node not in self._reasons or not isinstance(node.op, Collective):
                 return None
             return builder.add(replace(node.op, reason=self._reasons[node]), inputs, None)
 
-        return rewrite(graph, explained) if self._reasons else graph
+        if self._reasons:
+            before = [node for node in graph.nodes if collective_of(node)]
+            graph = rewrite(graph, explained)
+            renamed = dict(zip(before, filter(collective_of, graph.nodes), strict=True))
+            self._buckets = [[renamed[call] for call in bucket] for bucket in self._buckets]
+        return merge_buckets(graph, self._buckets)
 
     def _make_fuller_form(self, node: Node, wanted: Sharding) -> None:
         """If another use needs a form that `wanted` is only a slice of, one collective serves both."""

@@ -39,6 +39,8 @@ class Constraints:
     default_mesh: Mesh  # for a result that no placement reaches
     arguments: Mapping[int, Sharding]  # by position; the others are replicated on everyone
     annotations: Mapping[int, Sharding]  # by number
+    # By position: the form in which a fully sharded argument is used.
+    gathered: Mapping[int, Sharding] = field(default_factory=dict)
 
 
 def join(
@@ -90,8 +92,14 @@ def argument_behind(node: Node) -> Node | None:
 
 
 def _only_restates(node: Node) -> bool:
-    is_copy = isinstance(node.op, Annotation | Stream | Store) or node.op in (Pointwise(P.cast), Pointwise(P.copy))
-    return bool(node.inputs) and (node.is_view or is_copy)
+    return bool(node.inputs) and (node.is_view or isinstance(node.op, Annotation | Stream) or is_copy(node))
+
+
+def is_copy(node: Node) -> bool:
+    """Whether it has its operand's elements in their places, perhaps in another dtype."""
+    return bool(node.inputs) and (
+        isinstance(node.op, Store | Saved) or node.op in (Pointwise(P.cast), Pointwise(P.copy))
+    )
 
 
 def _passes_an_annotation(node: Node) -> bool:

@@ -17,7 +17,8 @@ from meshfuse.graph.symbolic import Size
 from meshfuse.sharding.forms import Forms, strides_like
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, returned, strides_of
 from meshfuse.sharding.placement import Mesh, Sharding
-from meshfuse.sharding.plan import Plan, Step
+from meshfuse.sharding.plan import Bucket, Plan, Step
+from meshfuse.sharding.schedule import schedule
 from meshfuse.sharding.transfer import move
 from meshfuse.sharding.wide_terms import has_wide_terms, rebuild_with_wide_terms
 
@@ -89,13 +90,19 @@ class _LocalGraph:
             uses[update.value].append(plan.made_in[update.target])
         shardings = {*plan.made_in.values(), *(use for each in uses.values() for use in each)}
         self._ranks_are_alike = all(each.mesh == constraints.everyone and each.is_even for each in shardings)
-        self._builder = Builder()
+        self._plan, self._uses, self._builder = plan, uses, Builder()
         self._forms = Forms(self._builder, plan, uses, rank)
         self._input_count = 0
 
     def run(self, steps: Sequence[Step], plain_inputs: Collection[Node] = (), zeroed: Collection[Node] = ()) -> None:
         """Plain inputs are no pieces, and come with the strides that they were traced with."""
-        for step in steps:
+        trains = self._outputs is self._plan.backward.outputs or bool(self._graph.updates)
+        ordered = schedule(steps, self._plan, self._uses, trains)
+        self._forms.expect(each for each in ordered if isinstance(each, Bucket))
+        for step in ordered:
+            if isinstance(step, Bucket):
+                self._forms.make_together(step)
+                continue
             node = step.operation.node
             self._builder.origin = node.origin
             pieces = (
@@ -154,7 +161,7 @@ class _LocalGraph:
         return updates
 
     def finish(self, outputs: Sequence[Output], updates: Sequence[Update] = ()) -> Graph:
-        graph = self._forms.with_reasons(self._builder.finish(outputs, updates))
+        graph = self._forms.finished(self._builder.finish(outputs, updates))
         return rewrite(graph, _among_alike_ranks) if self._ranks_are_alike else graph
 
     def _run(self, step: Step) -> Sequence[Node | None]:

@@ -10,6 +10,7 @@ from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import Node
 from meshfuse.graph.pieces import Span
+from meshfuse.sharding.costs import size_in_bytes
 from meshfuse.sharding.placement import Mesh, Sharding, are_disjoint
 
 
@@ -82,6 +83,20 @@ def _coexist(left: Share, right: Share) -> bool:
     return left is right or not (isinstance(left, Combiner) and isinstance(right, Combiner))
 
 
+Move = tuple[Node, Sharding]  # a value, and a form in which it is needed
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Reshardings that are made together, by one collective if they can be."""
+
+    moves: list[Move] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size_in_bytes(node) for node, _ in self.moves)
+
+
 @dataclass
 class Phase:
     """The forward or the backward."""
@@ -95,6 +110,8 @@ class Plan:
     forward: Phase = field(default_factory=Phase)
     backward: Phase = field(default_factory=Phase)
     made_in: dict[Node, Sharding] = field(default_factory=dict)  # the sharding that each value has when it is made
+    stages: dict[Node, Mesh] = field(default_factory=dict)  # of the ops of a pipeline
+    gathered: dict[Node, Sharding] = field(default_factory=dict)  # how each fully sharded value is used
     reasons: dict[Node, str] = field(default_factory=dict)  # why a value is gathered, where no rule gave a choice
 
     def record(self, step: Step) -> Step:

@@ -2,11 +2,12 @@
 
 from meshfuse.graph.factors import Operation, operations
 from meshfuse.graph.ir import Compound, Graph, Input, Node
-from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, returned
+from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, is_copy, returned
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Phase, Plan, Step, common_share
 from meshfuse.sharding.pull import Wants, pull
 from meshfuse.sharding.push import Push
+from meshfuse.sharding.stages import assign_stages
 
 
 def propagate(joint: JointGraph, constraints: Constraints) -> Plan:
@@ -16,7 +17,7 @@ def propagate(joint: JointGraph, constraints: Constraints) -> Plan:
 class _Propagation:
     def __init__(self, joint: JointGraph, constraints: Constraints) -> None:
         self.joint, self.constraints = joint, constraints
-        self.plan = Plan()
+        self.plan = Plan(stages=assign_stages(joint, constraints))
         self.annotated: dict[int, Node] = {}  # the input of each annotation
         self.used_in_forward: Wants = {}
 
@@ -45,6 +46,16 @@ class _Propagation:
         push = Push(graph, self.plan, self.constraints, pinned)
         for operation in operations(graph):
             phase.steps.append(self.plan.record(self._given_step(operation) or push.step_for(operation)))
+            self._note_if_fully_sharded(operation.node)
+
+    def _note_if_fully_sharded(self, node: Node) -> None:
+        """A cast of such an argument is one too, so that under autocast the narrow copy is what travels."""
+        gathered, made_in = self.plan.gathered, self.plan.made_in
+        if isinstance(node.op, Input) and node not in self.joint.tangents:
+            if node.op.position in self.constraints.gathered:
+                gathered[node] = self.constraints.gathered[node.op.position]
+        elif is_copy(node) and node.inputs[0] in gathered and made_in[node] == made_in[node.inputs[0]]:
+            gathered[node] = gathered[node.inputs[0]]
 
     def _given_step(self, operation: Operation) -> Step | None:
         """For an op whose placement is not open to choice."""

@@ -44,6 +44,8 @@ class Push:
         return step
 
     def _mesh_for(self, operation: Operation) -> Mesh:
+        if operation.node in self._plan.stages:
+            return self._plan.stages[operation.node]
         shardings = [(node, self._plan.made_in[node]) for node in operation.operands if node.type]
         meshes = list(dict.fromkeys(sharding.mesh for _, sharding in shardings))
         if len(meshes) < 2:
@@ -80,9 +82,21 @@ class Push:
         return users[0] if len(users) == 1 and not isinstance(users[0].op, Compound | Annotation) else None
 
     def _shares(self, step: Step, axis: int) -> list[Share]:
-        """What the operands are now. One that comes from another mesh can arrive in any form."""
-        shardings = (self._plan.made_in[node] for node in step.operation.operands)
-        return [sharding.shares[axis] if sharding.mesh == step.mesh else None for sharding in shardings]
+        """What the operands are now. One from another mesh can arrive in any form, but a like stage keeps its cut."""
+        shardings = (self._offered(node, step.operation) for node in step.operation.operands)
+        is_staged = step.operation.node in self._plan.stages
+
+        def share_of(sharding: Sharding) -> Share:
+            if sharding.mesh == step.mesh:
+                return sharding.shares[axis]
+            return sharding.reduced().shares[axis] if is_staged and sharding.mesh.shape == step.mesh.shape else None
+
+        return [*map(share_of, shardings)]
+
+    def _offered(self, node: Node, user: Operation) -> Sharding:
+        """A fully sharded value is gathered, except for work on each element alone, such as an optimizer's."""
+        is_a_use = user.node.is_view or isinstance(user.op, Compound | Gather)
+        return self._plan.gathered[node] if is_a_use and node in self._plan.gathered else self._plan.made_in[node]
 
     def _options(self, step: Step, axis: int) -> Iterator[Split]:
         operation, shares = step.operation, self._shares(step, axis)
@@ -93,7 +107,7 @@ class Push:
             elif isinstance(share, Combiner) and self._may_stay_partial(node) and set(shares) <= {share, None}:
                 # Reducing as late as possible lets sums meet. Where none did, `pull` moves the reduction back.
                 split = split_on_terms(operation, share) if self._may_run_on_terms(operation, share) else None
-            if split and step.allows(axis, split, self._plan.made_in[node]):
+            if split and step.allows(axis, split, self._offered(node, operation)):
                 yield split
 
     def _may_stay_partial(self, node: Node) -> bool:

@@ -37,7 +37,7 @@ def move(
     builder: Builder, x: Tensor | None, type: TensorType, have: Sharding, want: Sharding, rank: int
 ) -> Tensor | None:
     """Any resharding of a tensor of `type`. A rank outside a mesh has None for its piece."""
-    if have.mesh == want.mesh:
+    if have.mesh == want.mesh and not _renumbers_pieces(have, want, type.shape):
         return x and reshard(x, type.shape, have, want, rank)
     # Messages are boxes, so each side gets to or from its nearest DTensor layout within its own mesh.
     leaving = have.expressible(type.shape)
@@ -47,6 +47,20 @@ def move(
     x = x and reshard(x, type.shape, have, leaving, rank)
     x = _transfer(builder, x, type, leaving, arriving, rank)
     return x and reshard(x, type.shape, arriving, want, rank)
+
+
+def _renumbers_pieces(have: Sharding, want: Sharding, shape: Shape) -> bool:
+    """Whether an axis keeps its dim while an earlier axis starts or stops cutting that dim too.
+
+    That is a weight that is both fully sharded and tensor-parallel by rows. Collectives would gather all of it.
+    """
+    if any(side != side.expressible(shape) for side in (have, want)) or want.is_partial or want.is_replicated:
+        return False
+    before, after = have.placements(shape), want.placements(shape)
+    return any(
+        isinstance(dim, int) and after[axis] == dim and before[:axis].count(dim) != after[:axis].count(dim)
+        for axis, dim in enumerate(before)
+    )
 
 
 def _transfer(

@@ -171,6 +171,7 @@ def _constraints(
         meshes.default_mesh,
         {number: meshes.sharding(location, inputs[number].shape) for number, location in arguments.items()},
         {number: meshes.sharding(annotations[number], shape) for number, shape in shapes.items()},
+        {n: meshes.sharding(each.as_used(), inputs[n].shape) for n, each in arguments.items() if each.gathered_axes},
     )
 
 

@@ -1,20 +1,23 @@
 """`distribute`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from meshfuse.frontend.mesh.fully_sharded import FullyShard, note_gathered_axes
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
 
 Module = TypeVar("Module", bound=nn.Module)
+Plan = Mapping[str, Sequence[Placement | FullyShard]]
 
 
-def distribute(module: Module, mesh: DeviceMesh, plan: Mapping[str, Sequence[Placement]]) -> Module:
+def distribute(module: Module, mesh: DeviceMesh, plan: Plan) -> Module:
     """Turn a module's parameters into DTensors, in place, with the values that the mesh's first rank has.
 
     `plan` maps `fnmatch` patterns of parameter names to placements. The first pattern that matches counts, and a
@@ -42,6 +45,7 @@ def distribute(module: Module, mesh: DeviceMesh, plan: Mapping[str, Sequence[Pla
         for name in names[parameter]:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, distributed)
+            note_gathered_axes(module.get_submodule(owner), attribute, location.gathered_axes)
     replicated: dict[torch.Tensor, torch.Tensor] = {}
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         if buffer not in replicated:
@@ -62,20 +66,29 @@ def _from_first_rank(buffer: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     return first.view(buffer.dtype).view(buffer.shape).detach()
 
 
-def _location(
-    parameter: nn.Parameter, names: list[str], mesh: DeviceMesh, plan: Mapping[str, Sequence[Placement]]
-) -> Location:
+def _location(parameter: nn.Parameter, names: list[str], mesh: DeviceMesh, plan: Plan) -> Location:
     if isinstance(parameter, DTensor):
         raise sharding_error(f"the parameter `{names[0]}` is already a DTensor")
     asked: dict[str, Location] = {}
     for name in names:
         pattern = next((pattern for pattern in plan if fnmatchcase(name, pattern)), None)
         if pattern is not None:
-            asked[name] = Location.checked(parameter, mesh, plan[pattern], f"the parameter `{name}`")
+            asked[name] = _asked(parameter, mesh, plan[pattern], f"the parameter `{name}`")
     if len(set(asked.values())) > 1:
         raise sharding_error(f"the plan gives different placements to {' and '.join(asked)}, which are one parameter")
     replicated = Location.checked(parameter, mesh, [Replicate()] * mesh.ndim, f"the parameter `{names[0]}`")
     location = next(iter(asked.values()), replicated)
-    if location != location.reduced():
+    if any(placement.is_partial() for placement in location.placements):
         raise sharding_error(f"the parameter `{names[0]}` cannot be Partial")
     return location
+
+
+def _asked(parameter: nn.Parameter, mesh: DeviceMesh, placements: Any, what: str) -> Location:
+    """A parameter with no dims cannot be cut, so `FullyShard` leaves it replicated."""
+    if not isinstance(placements, list | tuple):
+        return Location.checked(parameter, mesh, placements, what)
+    stored = [Shard(each.dim) if isinstance(each, FullyShard) else each for each in placements]
+    axes = tuple(axis for axis, each in enumerate(placements) if isinstance(each, FullyShard))
+    if parameter.dim() == 0:
+        stored, axes = [Replicate() if axis in axes else each for axis, each in enumerate(stored)], ()
+    return replace(Location.checked(parameter, mesh, stored, what), gathered_axes=axes)

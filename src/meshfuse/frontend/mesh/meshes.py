@@ -12,6 +12,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from meshfuse.errors import ShardingError
 from meshfuse.frontend.aten.dtypes import STORABLE
 from meshfuse.frontend.lines import user_line
+from meshfuse.frontend.mesh.fully_sharded import FullyShard
 from meshfuse.frontend.torch_internals import plainly, root_mesh
 from meshfuse.graph.combiners import MAX, MIN, PRODUCT, SUM
 from meshfuse.graph.ir import Shape
@@ -31,6 +32,7 @@ class Location:
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
+    gathered_axes: tuple[int, ...] = ()  # those along which it is fully sharded
 
     @staticmethod
     def checked(x: torch.Tensor, mesh: Any, placements: Any, what: str) -> "Location":
@@ -54,6 +56,10 @@ class Location:
     def sharded_dims(self) -> list[int]:
         return [placement.dim for placement in self.placements if isinstance(placement, Shard)]
 
+    def as_used(self) -> "Location":
+        placements = (Replicate() if axis in self.gathered_axes else each for axis, each in enumerate(self.placements))
+        return Location(self.mesh, tuple(placements))
+
     def reduced(self) -> "Location":
         """Where the gradient lives: each term of a sum has the whole of the sum's."""
         return Location(self.mesh, tuple(Replicate() if each.is_partial() else each for each in self.placements))
@@ -66,6 +72,8 @@ def _checked_placement(x: torch.Tensor, placement: Any, what: str) -> Placement:
         return Shard(placement.dim % x.dim())
     if type(placement) is Replicate or (type(placement) is Partial and placement.reduce_op in _COMBINERS):
         return placement
+    if isinstance(placement, FullyShard):
+        raise sharding_error(f"{what} has the placement {placement!r}, which is only for the plan of `distribute`")
     raise sharding_error(f"{what} has the placement {placement!r}; meshfuse takes Shard, Replicate and Partial")
 
 

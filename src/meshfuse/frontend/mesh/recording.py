@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import ShardingError
 from meshfuse.frontend.lines import ArgumentNames
+from meshfuse.frontend.mesh.fully_sharded import gathered_axes
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
 from meshfuse.frontend.torch_internals import plain_stand_in, pytree, was_written
 
@@ -39,7 +40,7 @@ class Recording:
             location = Location.checked(x, x.device_mesh, x.placements, label)
         # Each rank's share of a sharded dim is fixed in the program.
         tensor = plain_stand_in(x, fixed_dims=location.sharded_dims)
-        self.stand_ins[id(tensor)] = StandIn(tensor, location)
+        self.stand_ins[id(tensor)] = StandIn(tensor, replace(location, gathered_axes=gathered_axes(x)))
         return tensor
 
     def location_of(self, example: Any) -> Location | None:
