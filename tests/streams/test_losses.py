@@ -106,6 +106,7 @@ def test_one_kernel_turns_a_chunk_of_logits_into_its_gradient_in_place(target, p
 @on_targets
 def test_bfloat16_gradients_are_as_accurate_as_eagers(target, programs, monkeypatch):
     monkeypatch.setattr("meshfuse.host.reuse._FEWEST_BYTES", LENGTH * CLASSES)
+    monkeypatch.setattr("meshfuse.frontend.tracing.early_gradients._SAVING_THAT_REPAYS_WIDENING", 1)
 
     def gradients(function, dtype):
         x, weight, labels = operands(torch.bfloat16, device=device_of(target))
@@ -144,8 +145,15 @@ def test_the_weights_gradient_is_rounded_once_the_activations_are_freed(programs
             x = (x @ weight[:WIDTH].detach()).tanh()
         return plain(x, weight, labels)
 
-    meshfuse.explain(deep, *operands(torch.bfloat16))
+    with widening_on_the_cpu():
+        meshfuse.explain(deep, *operands(torch.bfloat16))
+    assert loops(programs[-2])
     assert allocated_shapes(programs[-1])[-1] == (CLASSES, WIDTH)
+
+
+def test_the_cpu_keeps_its_16_bit_matmuls_where_little_would_be_saved(programs):
+    meshfuse.explain(plain, *operands(torch.bfloat16))
+    assert [matmuls(program) for program in programs] == [1, 2]
 
 
 @on_devices

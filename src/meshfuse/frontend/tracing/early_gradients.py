@@ -36,6 +36,7 @@ from meshfuse.graph.ops.matmul import widens_as_it_multiplies
 from meshfuse.streams import heights
 from meshfuse.targets import generates_for
 
+_SAVING_THAT_REPAYS_WIDENING = 8  # times fewer bytes
 _ROUNDS = "rounds_an_early_gradient"
 _VIEWS = (aten.permute.default, aten.view.default)
 
@@ -119,7 +120,8 @@ def _region_around(
     readers = {user for node in interior for user in node.users if user in from_tangents} - interior
     if not all(is_an_end(node) and not (interior - proportional).intersection(node.args[:2]) for node in readers):
         return None
-    if sum(elements_of(node) * _wide_dtype(node).itemsize for node in readers) >= bytes_of(gradient):
+    saved_bytes = sum(elements_of(node) * _wide_dtype(node).itemsize for node in readers)
+    if saved_bytes * (_SAVING_THAT_REPAYS_WIDENING if _must_be_widened(gradient) else 1) >= bytes_of(gradient):
         return None
     ends = [node for node in gradient.graph.nodes if node in readers]
     return _Region(tangent, products, ends, with_ancestors(ends) & from_tangents)
@@ -127,6 +129,11 @@ def _region_around(
 
 def _wide_dtype(node: fx.Node) -> torch.dtype:
     return compute_dtype(example_of(node).dtype)
+
+
+def _must_be_widened(operand: fx.Node) -> bool:
+    """Whether a matmul of it can give a float32 result only by being a float32 matmul, which is slower."""
+    return example_of(operand).dtype != _wide_dtype(operand) and not widens_as_it_multiplies(device_of(operand))
 
 
 def _may_move(node: fx.Node) -> bool:
@@ -181,7 +188,7 @@ def _unrounded(node: fx.Node, widened: Any) -> fx.Node:
         return node
     if node.target in SUMS:
         return add_call(node, node.target, *node.args, **{**node.kwargs, "dtype": dtype})
-    if widens_as_it_multiplies(device_of(node)):
+    if not _must_be_widened(node):
         return add_call(node, aten.mm.dtype, *node.args, dtype)
     return add_call(node, aten.mm.default, *(_through_transposes(operand, widened) for operand in node.args))
 
