@@ -11,6 +11,7 @@ from meshfuse.frontend.aten.choose import example_of, is_strided, tensors_in
 from meshfuse.frontend.aten.rules import aten
 
 MATMULS = (aten.mm.default, aten.addmm.default)
+_NOTES_ON_EACH_OUTPUT = {"desc", "output_stack_traces"}
 
 
 def add_call(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -29,6 +30,20 @@ def prefer_to_recompute(node: fx.Node) -> None:
 def forward_results(joint: fx.Graph, count: int) -> list[fx.Node]:
     outputs: Any = joint.output_node().args[0]
     return [output for output in outputs[:count] if isinstance(output, fx.Node)]
+
+
+def splice_outputs(module: fx.GraphModule, places: slice, values: list[fx.Node]) -> None:
+    """Puts the values in those places among its outputs."""
+    if places.start == places.stop and not values:
+        return
+    output: Any = module.graph.output_node()
+    outputs = list(output.args[0])
+    outputs[places] = values
+    output.args = (tuple(outputs),)
+    for key in output.meta.keys() & _NOTES_ON_EACH_OUTPUT:
+        output.meta[key] = notes = list(output.meta[key])
+        notes[places] = [None] * len(values)
+    module.recompile()
 
 
 def reached(first: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:

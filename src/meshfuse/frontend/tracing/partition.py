@@ -11,14 +11,15 @@ from meshfuse.frontend.aten import annotations
 from meshfuse.frontend.aten.choose import reveals_a_size
 from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import aot_config, min_cut_rematerialization_partition
+from meshfuse.frontend.tracing.activations import recompute_layer_inputs
 from meshfuse.frontend.tracing.early_gradients import make_gradients_early, round_last
+from meshfuse.frontend.tracing.joint import splice_outputs
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
 from meshfuse.frontend.tracing.streamed import recompute_streamed_interiors
 from meshfuse.frontend.tracing.windows import save_less_for_windows
 
 _RNN_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
-_NOTES_ON_EACH_OUTPUT = {"desc", "output_stack_traces"}
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -30,9 +31,11 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     save_less_for_windows(joint.graph)
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = _cut(joint, inputs, early, **options)
-    save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
+    # On a mesh a gradient should start to travel early, and what is made again may have to be gathered again.
     if not forward.graph.find_nodes(op="call_function", target=annotations.result):
-        round_last(backward)  # on a mesh, a gradient should start to travel as early as it can
+        recompute_layer_inputs(forward, backward, options["num_fwd_outputs"])
+        round_last(backward)
+    save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
     for graph in (forward.graph, backward.graph):
         for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
             layer.target = rnn_layer_with_workspace
@@ -43,24 +46,11 @@ def _cut(
     joint: fx.GraphModule, inputs: Any, early: list[fx.Node], num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The partitioner takes the `early` values for results, and so leaves them to the forward."""
-    _splice_outputs(joint, slice(num_fwd_outputs, num_fwd_outputs), early)
+    splice_outputs(joint, slice(num_fwd_outputs, num_fwd_outputs), early)
     results = num_fwd_outputs + len(early)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=results, **options)
-    _splice_outputs(forward, slice(num_fwd_outputs, results), [])
+    splice_outputs(forward, slice(num_fwd_outputs, results), [])
     return forward, backward
-
-
-def _splice_outputs(module: fx.GraphModule, places: slice, values: list[fx.Node]) -> None:
-    if places.start == places.stop and not values:
-        return
-    output: Any = module.graph.output_node()
-    outputs = list(output.args[0])
-    outputs[places] = values
-    output.args = (tuple(outputs),)
-    for key in output.meta.keys() & _NOTES_ON_EACH_OUTPUT:
-        output.meta[key] = notes = list(output.meta[key])
-        notes[places] = [None] * len(values)
-    module.recompile()
 
 
 def rnn_layer_with_workspace(*args: Any) -> Any:
