@@ -48,14 +48,14 @@ def test_small_parameters_share_buckets_and_weights_are_gathered_just_ahead(worl
     mesh, reference = world.mesh(), stack(world, 10, 50)
     model = mf.distribute(copy.deepcopy(reference), mesh, {"*": [mf.FullyShard()]})
     assert {parameter.placements for parameter in model.parameters()} == {(Shard(0),)}
-    x = torch.randn(120, 50).to(world.device)
+    x = torch.randn(240, 50).to(world.device)
     report = trained_once(model, reference, x, place(x, mesh, [Shard(0)]))
     assert set(kinds(report)) == {"all_gather", "all_reduce"}
     assert set(kinds(report.backward)) == {"all_gather", "reduce_scatter"}
     assert 4 <= kinds(report).count("all_gather") <= 10  # for 40 parameters
     assert 4 <= kinds(report.backward).count("reduce_scatter") <= 10
     assert most_gathered_ahead(report) <= 4 and most_gathered_ahead(report.backward) <= 4
-    assert "all_gather_3.start" in report.host_program
+    assert len(re.findall(r"all_gather_\d+\.start", report.host_program)) >= 4  # and are waited for later
 
 
 @on_ranks(most=2)

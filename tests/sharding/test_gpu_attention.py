@@ -16,8 +16,8 @@ from meshfuse.targets import installed_target
 aten = torch.ops.aten
 KERNELS = {
     "flash": lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, is_causal=True),
-    "efficient": lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True),
-    "cudnn": lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True),
+    "efficient": lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, is_causal=True),
+    "cudnn": lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, is_causal=True),
 }
 
 
@@ -35,4 +35,21 @@ def test_sharded_heads_need_no_collective(kernel, rank, heads):
         assert not any(map(collective_of, graph.nodes))
         calls = [node for node in graph.nodes if isinstance(node.op, Attention)]
         assert [call.inputs[0].shape for call in calls] == ([(2, heads, 32, 16)] if heads else [])
+        assert len(compile_graph(graph, installed_target, build=False).report().library_calls) == len(calls)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_sharded_sequence_takes_two_calls_for_each_stripe(kernel):
+    qkv = [torch.randn(2, 4, 128, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    forward, backward, convention = global_graphs(lambda *qkv: KERNELS[kernel](*qkv)[:1], qkv)
+    joint = join(forward, backward, convention.results, convention.saved_sizes, convention.differentiable)
+    mesh = Mesh((2,), (0, 1), (Team((0, 1), 1, "a group", (0, 1)),))
+    constraints = Constraints(mesh, mesh, dict.fromkeys(range(3), Sharding.of(mesh, [2], (2, 4, 128, 16))), {})
+    local = partition(joint, propagate(joint, constraints), constraints, rank=1)
+
+    for graph in (local.forward, local.backward):
+        calls = [node for node in graph.nodes if isinstance(node.op, Attention)]
+        keys = [call.op.operand(call.inputs, "key").shape[2] for call in calls]
+        assert keys == [16, 16, 16, 48, 16, 80, 16, 112]
+        assert [call.op.is_causal for call in calls] == [True, False] * 4
         assert len(compile_graph(graph, installed_target, build=False).report().library_calls) == len(calls)

@@ -105,8 +105,8 @@ def test_sequence_parallel_gathers_and_scatters(world):
     report, y = check_module(block, mesh, tensor_parallel(), (randn(world, 3, 7, 32), mesh, [Shard(1)]))
     assert y.placements == (Shard(1),)
     assert kinds(report) == ["all_gather", "reduce_scatter"] * 2
-    # The small all-reduces are for the two norms' weights and the bias.
-    large = [each.kind for each in report.backward.collectives if each.nbytes > 32 * 4]
+    # The small all-reduce is for the two norms' weights and the bias.
+    large = [each.kind for each in report.backward.collectives if each.nbytes > 3 * 32 * 4]
     assert large == ["all_gather", "reduce_scatter"] * 2
 
 
@@ -124,7 +124,8 @@ def test_data_parallel_reduces_each_gradient_once(world):
     report, y = check_module(block, mesh, {}, (randn(world, 5, 4, 32), mesh, [Shard(0)]))
     assert y.placements == (Shard(0),)
     assert kinds(report) == []
-    assert kinds(report.backward) == ["all_reduce"] * len(list(block.parameters()))
+    assert kinds(report.backward) == ["all_reduce"]
+    assert report.backward.collectives[0].nbytes == sum(parameter.nbytes for parameter in block.parameters())
 
 
 def saved_shapes(function, *arguments):
@@ -146,7 +147,7 @@ def test_sharded_weights_are_gathered_in_both_passes_and_saved_sharded(world, as
     report, y = check(gathered_mlp, *((tensor, mesh, [Shard(0)]) for tensor in tensors))
     assert y.placements == (Shard(0),)
     assert kinds(report) == ["all_gather"] * 2
-    assert sorted(kinds(report.backward)) == ["all_gather"] * 2 + ["reduce_scatter"] * 2
+    assert sorted(kinds(report.backward)) == ["all_gather"] * 2 + ["reduce_scatter"] * (2 if asks else 1)
     saved = saved_shapes(gathered_mlp, *(place(tensor, mesh, [Shard(0)]) for tensor in tensors))
     assert {(18 // world.size, 6), (6 // world.size, 18)} <= set(saved)
     if len(tensors[0]) // world.size not in (6, 18):

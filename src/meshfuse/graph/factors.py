@@ -116,13 +116,13 @@ class Operation:
         if_absent += [factor.combiner if result.type else None for result in self.results]
         shares: list[Share] = []
         for node, dims, absent in zip(self.operands + self.results, factor.operands + factor.results, if_absent):
-            shares.append(_cut_within(node.shape, dims, outer, cut.extent) if dims else absent)
+            shares.append(cut_within(node.shape, dims, outer, cut.extent) if dims else absent)
             if dims and shares[-1] is None:
                 return None
         return Split(tuple(shares[: len(self.operands)]), tuple(shares[len(self.operands) :]))
 
 
-def _cut_within(shape: Shape, dims: Dims, outer: Size, extent: Size) -> Cut | None:
+def cut_within(shape: Shape, dims: Dims, outer: Size, extent: Size) -> Cut | None:
     """The cut (outer, extent) of some dims taken as one, if it falls inside one of them."""
     before: Size = 1
     for dim in dims:

@@ -5,6 +5,7 @@ joint.py           the forward and the backward as one graph
 arg_reductions.py  argmax in a form that can be cut
 propagate.py       decides where every value lives, and writes that down as plan.py's data
   stages.py        which stage of a pipeline runs each op
+  stripes.py       a sharded sequence in the form that balances causal attention
   push.py          forwards, from the operands, with costs.py to settle conflicts
   pull.py          backwards, from the users
   linearity.py     which ops a partial value passes through

@@ -112,6 +112,7 @@ class Plan:
     made_in: dict[Node, Sharding] = field(default_factory=dict)  # the sharding that each value has when it is made
     stages: dict[Node, Mesh] = field(default_factory=dict)  # of the ops of a pipeline
     gathered: dict[Node, Sharding] = field(default_factory=dict)  # how each fully sharded value is used
+    striped: dict[Node, Sharding] = field(default_factory=dict)  # how each sharded sequence is used
     reasons: dict[Node, str] = field(default_factory=dict)  # why a value is gathered, where no rule gave a choice
 
     def record(self, step: Step) -> Step:

@@ -8,16 +8,20 @@ from meshfuse.sharding.plan import Phase, Plan, Step, common_share
 from meshfuse.sharding.pull import Wants, pull
 from meshfuse.sharding.push import Push
 from meshfuse.sharding.stages import assign_stages
+from meshfuse.sharding.stripes import find_stripes, unstriped
 
 
 def propagate(joint: JointGraph, constraints: Constraints) -> Plan:
-    return _Propagation(joint, constraints).run()
+    stages = assign_stages(joint, constraints)
+    plan = _Propagation(joint, constraints, Plan(stages=stages)).run()
+    if striped := find_stripes(plan):
+        return _Propagation(joint, constraints, Plan(stages=stages, striped=striped)).run()
+    return plan
 
 
 class _Propagation:
-    def __init__(self, joint: JointGraph, constraints: Constraints) -> None:
-        self.joint, self.constraints = joint, constraints
-        self.plan = Plan(stages=assign_stages(joint, constraints))
+    def __init__(self, joint: JointGraph, constraints: Constraints, plan: Plan) -> None:
+        self.joint, self.constraints, self.plan = joint, constraints, plan
         self.annotated: dict[int, Node] = {}  # the input of each annotation
         self.used_in_forward: Wants = {}
 
@@ -47,6 +51,17 @@ class _Propagation:
         for operation in operations(graph):
             phase.steps.append(self.plan.record(self._given_step(operation) or push.step_for(operation)))
             self._note_if_fully_sharded(operation.node)
+            self._note_if_striped(operation.node)
+
+    def _note_if_striped(self, node: Node) -> None:
+        """The backward uses a saved sequence, and the gradient of a result, as the forward had them."""
+        plan = self.plan
+        if isinstance(node.op, Saved) and node.inputs[0] in plan.striped:
+            plan.striped[node] = plan.striped[node.inputs[0]]
+        elif node in self.joint.tangents and plan.striped:
+            made_in = plan.made_in[returned(self.joint.forward.outputs)[self.joint.tangents[node]]].reduced()
+            if unstriped(made_in, plan.striped, node) == plan.made_in[node]:
+                plan.striped[node] = made_in
 
     def _note_if_fully_sharded(self, node: Node) -> None:
         """A cast of such an argument is one too, so that under autocast the narrow copy is what travels."""
@@ -89,7 +104,7 @@ class _Propagation:
             return sharding
         if sharding.mesh == self.constraints.everyone and sharding.is_replicated:
             return Sharding.replicated(self.constraints.default_mesh)
-        return sharding.reduced().expressible(node.shape)
+        return unstriped(sharding.reduced(), self.plan.striped, node).expressible(node.shape)
 
     def _saved(self, node: Node) -> Sharding:
         """An activation is saved in the fullest form that the forward made anyway.

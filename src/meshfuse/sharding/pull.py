@@ -11,10 +11,11 @@ from collections.abc import Iterable
 
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.factors import Cut, Operation, Share, Split
-from meshfuse.graph.ir import Compound, Input, Node
+from meshfuse.graph.ir import Compound, Input, Node, Stream
 from meshfuse.graph.symbolic import hint
 from meshfuse.sharding.costs import size_in_bytes
 from meshfuse.sharding.joint import Annotation, Saved, argument_behind
+from meshfuse.sharding.linearity import only_moves
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Plan, Step, common_share
 
@@ -81,6 +82,7 @@ def _in_the_wanted_form(step: Step, axis: int, wants: Wants, reduces_sooner: boo
 
     is_wanted_whole = any(want.shares[axis] is None for want in used[first])
     is_view = _shows_all_of_its_source(operation.node) and (wanted[first] is not None or is_wanted_whole)
+    is_view |= is_wanted_whole and _copies_a_broadcast(operation.node)
     if not (split is None or reduces_sooner or is_view):
         return step
     better = _split_giving(operation, wanted)
@@ -100,6 +102,14 @@ def _split_giving(operation: Operation, wanted: dict[int, Share]) -> Split | Non
 
 def _shows_all_of_its_source(node: Node) -> bool:
     return node.is_view and hint(node.numel) >= hint(node.inputs[0].numel)
+
+
+def _copies_a_broadcast(node: Node) -> bool:
+    """As grouped keys do, which are repeated for each head of queries."""
+    source = node
+    while len(source.inputs) == 1 and only_moves(source) and not isinstance(source.op, Stream):
+        source = source.inputs[0]
+    return source is not node and hint(source.numel) < hint(node.numel)
 
 
 def _cheaper_before(steps: list[Step], plan: Plan, outputs: Iterable[Node]) -> set[tuple[Node, int]]:

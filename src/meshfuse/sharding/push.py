@@ -95,6 +95,8 @@ class Push:
 
     def _offered(self, node: Node, user: Operation) -> Sharding:
         """A fully sharded value is gathered, except for work on each element alone, such as an optimizer's."""
+        if node in self._plan.striped:
+            return self._plan.striped[node]
         is_a_use = user.node.is_view or isinstance(user.op, Compound | Gather)
         return self._plan.gathered[node] if is_a_use and node in self._plan.gathered else self._plan.made_in[node]
 

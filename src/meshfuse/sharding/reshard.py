@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import Combiner
-from meshfuse.graph.factors import Cut, Share
+from meshfuse.graph.factors import Cut, Share, cut_within
 from meshfuse.graph.ir import Shape
 from meshfuse.graph.ops import collective as collectives
 from meshfuse.graph.pieces import Piece, Span, piece_shape
-from meshfuse.graph.symbolic import Size, exact_quotient, product, total
+from meshfuse.graph.symbolic import Size, exact_quotient, hint, product, total
 from meshfuse.sharding.placement import AVERAGE, Sharding, are_disjoint
 from meshfuse.sharding.terms import neutral_like, reduced_by
 
@@ -76,7 +76,7 @@ def _is_direct(have: Sharding, want: Sharding, axis: int, pending: list[int]) ->
         return not any(isinstance(have.shares[other], Combiner) for other in pending)
     if not isinstance(new, Cut):
         return True
-    if isinstance(old, Cut) and old.dim == new.dim:
+    if isinstance(old, Cut) and not (are_disjoint(old, new) and (old.dim != new.dim or have.is_even)):
         return False
     enclosing = want.enclosing_axes(axis)
     others = [share for other, share in enumerate(have.shares) if other not in (axis, *enclosing)]
@@ -85,12 +85,14 @@ def _is_direct(have: Sharding, want: Sharding, axis: int, pending: list[int]) ->
 
 def _move(x: Tensor, shape: Shape, have: Sharding, want: Sharding, axis: int, rank: int) -> Tensor:
     """Changes the share along one axis."""
+    old, new = have.shares[axis], want.shares[axis]
+    if isinstance(old, Cut) and isinstance(new, Cut) and old.dim == new.dim:
+        return _recut(x, shape, have, want, axis, rank)
     local_shape = want.local_shape(shape, rank)
     nothing = x.builder.full(0, replace(x.type, shape=local_shape))
     shared = have.but(axis, None).piece(rank)  # what the other axes leave to this rank's team
     if 0 in piece_shape(shape, shared):
         return nothing
-    old, new = have.shares[axis], want.shares[axis]
     team = have.mesh.teams[axis]
 
     # A cut of an inner factor is a range of a dim only after a reshape.
@@ -128,6 +130,23 @@ def _move(x: Tensor, shape: Shape, have: Sharding, want: Sharding, axis: int, ra
             along = dims[dim], cuts[dim].lengths
             x = reduced_by(x, combiner, team, lambda terms, op: collectives.reduce_scatter(terms, team, *along, op))
     return nothing if 0 in local_shape else _reshaped(x, local_shape)
+
+
+def _recut(x: Tensor, shape: Shape, have: Sharding, want: Sharding, axis: int, rank: int) -> Tensor:
+    """From one factor of a dim to another, which are two dims once it is split between them."""
+    cuts = [share for share in (have.shares[axis], want.shares[axis]) if isinstance(share, Cut)]
+    dim, before = cuts[0].dim, max((cut.outer for cut in cuts), key=hint)
+    split = (*shape[:dim], before, _divided(shape[dim], before), *shape[dim + 1 :])
+
+    def in_split(share: Share) -> Share:
+        if not isinstance(share, Cut) or share.dim < dim:
+            return share
+        dims = (dim, dim + 1) if share.dim == dim else (share.dim + 1,)
+        return cut_within(split, dims, share.outer, share.extent)
+
+    old, new = (replace(side, shares=tuple(map(in_split, side.shares))) for side in (have, want))
+    moved = _move(_reshaped(x, old.local_shape(split, rank)), split, old, new, axis, rank)
+    return _reshaped(moved, want.local_shape(shape, rank))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from meshfuse.graph.factors import Cut, Operation, Split, operations
 from meshfuse.graph.ir import Accumulate, Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
 from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.collective import Collective, collective_of
+from meshfuse.graph.ops.query_pieces import TOKENS
 from meshfuse.graph.symbolic import Size, exact_quotient, hint
 from meshfuse.streams.products import can_carry
 
@@ -176,6 +177,8 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, ranks_a
             return False  # every chunk would read everything
         case Attention(has_dropout=True):
             return False  # a chunk would draw another mask than backward does
+        case Attention() if any(isinstance(share, Cut) and share.dim >= TOKENS for share in split.results):
+            return False  # a piece of the queries has to know its positions
         case Attention() if _mixes_float32_and_float64(operation):
             return False  # torch 2.11 traces the statistics of float64 attention as float32, and we would copy them so
     # No other op is summed over chunks, since its partial results would be rounded.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,6 +70,12 @@ class Call(RunByPyTorch):
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+
+    def with_arguments(self, **changes: Any) -> Call:
+        """Of an ATen op. A name that its schema lacks is ignored."""
+        schema, given = self.target._schema.arguments, self.arguments | changes
+        args = tuple(given[argument.name] for argument in schema if not argument.kwarg_only)
+        return replace(self, args=args, kwargs={each.name: given[each.name] for each in schema if each.kwarg_only})
 
     def as_call(self, operands: Sequence[Node]) -> Call:
         return self
