@@ -9,7 +9,7 @@ from harness import device_of, generating_for, on_targets
 from meshfuse.graph.combiners import MAX, SUM
 from meshfuse.graph.symbolic import Axis
 from meshfuse.kernel.ir import Kernel, Store
-from meshfuse.kernel.scalars import Buffer, Part, Reduction, Space, load
+from meshfuse.kernel.scalars import Buffer, LookedUp, Part, Position, Reduction, Space, load
 from meshfuse.kernel.scopes import Kind
 from meshfuse.kernel.verify import verify
 from meshfuse.loops import verify as loop_verifier
@@ -127,3 +127,9 @@ def test_scalars_and_values_cannot_be_changed():
     for frozen, name in [(ELEMENT, "offset"), (SCORE, "axes"), (code.x, "lanes"), (BEST_SCORE, "stores")]:
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(frozen, name, None)
+
+
+def test_an_index_that_is_looked_up_in_two_tables_keeps_the_range_of_each():
+    number, table = Position(ROW), Buffer("table", torch.float32)
+    short, long = (load(table, LookedUp(number, extent) % 8) for extent in (8, 64))
+    assert short is not long and LookedUp(number, 8) != LookedUp(number, 64)

@@ -5,6 +5,7 @@ Every tensor here is dense, and results come before operands.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def channel_for(collective: Collective) -> "GroupChannel | TransferChannel":
+def channel_for(collective: Collective) -> "GroupChannel | RoutedChannel | TransferChannel":
+    if collective.is_routed:
+        return RoutedChannel(collective)
     return TransferChannel(collective) if collective.team.group is None else GroupChannel(collective)
 
 
@@ -157,6 +160,23 @@ class RepeatedGather(GroupChannel):
             self._prepared()
         else:
             self.run(self._result, self._operand)
+
+
+class RoutedChannel:
+    """An all-to-all whose counts of rows change from call to call."""
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+
+    def run(self, result: Tensor, operand: Tensor, rows: Tensor) -> None:
+        self._for_call(operand, rows).run(result, operand)
+
+    def start(self, result: Tensor, operand: Tensor, rows: Tensor) -> dist.Work:
+        return self._for_call(operand, rows).start(result, operand)
+
+    def _for_call(self, operand: Tensor, rows: Tensor) -> GroupChannel:
+        leaving, arriving = (rows * operand.size(1)).tolist()
+        return GroupChannel(replace(self._collective, counts=(tuple(arriving), tuple(leaving))))
 
 
 class TransferChannel:

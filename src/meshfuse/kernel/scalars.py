@@ -282,7 +282,7 @@ class LookedUp(Atom):
 
     def __init__(self, value: Scalar, extent: Size) -> None:
         self.value, self.extent = value, extent
-        self.key = f"@{value.fingerprint}"
+        self.key = f"@{value.fingerprint}<{_spelled(extent)}"
 
     @cached_property
     def range(self) -> Bounds:

@@ -6,12 +6,14 @@ arg_reductions.py  argmax in a form that can be cut
 propagate.py       decides where every value lives, and writes that down as plan.py's data
   stages.py        which stage of a pipeline runs each op
   stripes.py       a sharded sequence in the form that balances causal attention
+  experts.py       the rows of a mixture of experts, cut as its experts are
   push.py          forwards, from the operands, with costs.py to settle conflicts
   pull.py          backwards, from the users
   linearity.py     which ops a partial value passes through
 partition.py       builds this rank's graphs from the plan
   schedule.py      the order of steps, with weights gathered ahead and small collectives in buckets
   buckets.py       several collectives as one
+  routing.py       tokens on their way to their experts and back
   forms.py         each value in each sharding that is needed, made once
   reshard.py       within a mesh
   transfer.py      between meshes

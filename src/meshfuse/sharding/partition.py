@@ -14,10 +14,12 @@ from meshfuse.graph.layout import has_strides, layout_of
 from meshfuse.graph.ops.collective import collective_of
 from meshfuse.graph.pieces import rebuild_for_piece
 from meshfuse.graph.symbolic import Size
+from meshfuse.sharding.experts import is_grouped, moves_rows
 from meshfuse.sharding.forms import Forms, strides_like
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, returned, strides_of
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.plan import Bucket, Plan, Step
+from meshfuse.sharding.routing import count_rows, own_groups, routed
 from meshfuse.sharding.schedule import schedule
 from meshfuse.sharding.transfer import move
 from meshfuse.sharding.wide_terms import has_wide_terms, rebuild_with_wide_terms
@@ -45,13 +47,14 @@ def partition(
     plain = {node for number, node in enumerate(joint.forward.inputs) if number not in constraints.arguments}
     forward.run(plan.forward.steps, plain)
     outputs = forward.outputs([output.strides or () for output in joint.forward.outputs])
-    updates, sizes = forward.updates(), [Output(size) for size in joint.sizes]
+    all_sizes = (*joint.sizes, *(length for routing in plan.experts.routings for length in routing.lengths))
+    updates, sizes = forward.updates(), [Output(size) for size in all_sizes]
     if joint.backward is None:
-        return LocalGraphs(forward.finish(outputs + sizes, updates), None, joint.sizes)
+        return LocalGraphs(forward.finish(outputs + sizes, updates), None, all_sizes)
 
     computing = [step for step in plan.backward.steps if not isinstance(step.operation.op, Saved)]
     backward = _LocalGraph(joint.backward, computing, plan.backward.outputs, plan, constraints, rank)
-    for size in joint.sizes:
+    for size in all_sizes:
         backward.take_size(size)
     for step in saving:
         saved = forward.to_save(step)
@@ -59,7 +62,7 @@ def partition(
         outputs += [Output(saved)] if saved else []
     backward.run(computing, zeroed=zeroed)
     gradients = backward.outputs([strides_of(argument) for argument in joint.forward.inputs])
-    return LocalGraphs(forward.finish(outputs + sizes, updates), backward.finish(gradients), joint.sizes)
+    return LocalGraphs(forward.finish(outputs + sizes, updates), backward.finish(gradients), all_sizes)
 
 
 def _among_alike_ranks(builder: Builder, node: Node, inputs: list[Node]) -> Node | None:
@@ -117,6 +120,10 @@ class _LocalGraph:
                     self._forms.define(result, self._from_first_rank(result, piece))
                 else:
                     self._forms.define(result, piece)
+                for routing in (each for each in self._plan.experts.routings if each.ends is result):
+                    ends = self._forms.get(result, Sharding.replicated(routing.mesh))
+                    assert ends is not None
+                    count_rows(self._builder, routing, ends)
 
     def take_size(self, size: Size) -> None:
         self._input(None, value=size)
@@ -174,6 +181,11 @@ class _LocalGraph:
         if isinstance(operation.op, Stream):
             operation = replace(operation, op=replace(operation.op, ranks_are_alike=self._ranks_are_alike))
         pieces, splits = [x for x in operands if x], step.pieces(self._rank)
+        routing, _ = self._plan.experts.splits.get(operation.node, (None, None))
+        if routing and is_grouped(operation):
+            return own_groups(self._builder, step, routing.axis, pieces, self._rank)
+        if routing and moves_rows(operation):
+            return [routed(self._builder, step, routing.axis, pieces, self._rank)]
         if wide := [result for result in operation.results if has_wide_terms(result, self._made_in[result])]:
             return rebuild_with_wide_terms(self._builder, operation, pieces, splits, wide)
         return rebuild_for_piece(self._builder, operation, pieces, splits)

@@ -13,7 +13,7 @@ from meshfuse.graph.factors import Cut, Share
 from meshfuse.graph.ir import Shape
 from meshfuse.graph.ops.collective import Team
 from meshfuse.graph.pieces import Piece, Span, piece_from, piece_shape
-from meshfuse.graph.symbolic import exact_quotient
+from meshfuse.graph.symbolic import Size, exact_quotient
 
 #: What DTensor can say of one mesh axis: sharded along a dim, partial, or replicated.
 Placement = int | Combiner | None
@@ -48,6 +48,13 @@ class Mesh:
         return set(self.ranks) >= set(other.ranks)
 
 
+@dataclass(frozen=True)
+class Ragged(Cut):
+    """A cut whose pieces have lengths that depend on data, as the rows that each rank's experts get do."""
+
+    lengths: tuple[Size, ...]
+
+
 def chunks(whole: Span, count: int) -> list[Span]:
     """As `torch.chunk` cuts: all but the last piece are equally long, and any after that are empty."""
     assert isinstance(whole.length, int), "a sharded extent is never symbolic"
@@ -61,7 +68,9 @@ def are_disjoint(left: Cut, right: Cut) -> bool:
     if left.dim != right.dim:
         return True
     orders = ((left, right), (right, left))
-    return left != right and any(exact_quotient(b.outer, a.outer * a.extent) is not None for a, b in orders)
+    return (left.outer, left.extent) != (right.outer, right.extent) and any(
+        exact_quotient(b.outer, a.outer * a.extent) is not None for a, b in orders
+    )
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,8 @@ class Sharding:
         """Of the cut along an axis: the span of each rank in line with `rank`."""
         cut, enclosing = self.shares[axis], self.enclosing_axes(axis)
         assert isinstance(cut, Cut)
+        if isinstance(cut, Ragged):
+            return list(map(Span, itertools.accumulate(cut.lengths, initial=0), cut.lengths))
         whole = self.span(enclosing[-1], rank) if enclosing else Span(0, cut.extent)
         return chunks(whole, self.mesh.shape[axis])
 

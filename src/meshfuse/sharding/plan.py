@@ -11,6 +11,7 @@ from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import Node
 from meshfuse.graph.pieces import Span
 from meshfuse.sharding.costs import size_in_bytes
+from meshfuse.sharding.experts import Experts
 from meshfuse.sharding.placement import Mesh, Sharding, are_disjoint
 
 
@@ -110,6 +111,7 @@ class Plan:
     forward: Phase = field(default_factory=Phase)
     backward: Phase = field(default_factory=Phase)
     made_in: dict[Node, Sharding] = field(default_factory=dict)  # the sharding that each value has when it is made
+    experts: Experts = field(default_factory=Experts)
     stages: dict[Node, Mesh] = field(default_factory=dict)  # of the ops of a pipeline
     gathered: dict[Node, Sharding] = field(default_factory=dict)  # how each fully sharded value is used
     striped: dict[Node, Sharding] = field(default_factory=dict)  # how each sharded sequence is used

@@ -2,8 +2,9 @@
 
 from meshfuse.graph.factors import Operation, operations
 from meshfuse.graph.ir import Compound, Graph, Input, Node
+from meshfuse.sharding.experts import find_experts
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, is_copy, returned
-from meshfuse.sharding.placement import Sharding
+from meshfuse.sharding.placement import Ragged, Sharding
 from meshfuse.sharding.plan import Phase, Plan, Step, common_share
 from meshfuse.sharding.pull import Wants, pull
 from meshfuse.sharding.push import Push
@@ -12,10 +13,10 @@ from meshfuse.sharding.stripes import find_stripes, unstriped
 
 
 def propagate(joint: JointGraph, constraints: Constraints) -> Plan:
-    stages = assign_stages(joint, constraints)
-    plan = _Propagation(joint, constraints, Plan(stages=stages)).run()
+    experts, stages = find_experts(joint, constraints), assign_stages(joint, constraints)
+    plan = _Propagation(joint, constraints, Plan(experts=experts, stages=stages)).run()
     if striped := find_stripes(plan):
-        return _Propagation(joint, constraints, Plan(stages=stages, striped=striped)).run()
+        return _Propagation(joint, constraints, Plan(experts=experts, stages=stages, striped=striped)).run()
     return plan
 
 
@@ -76,6 +77,9 @@ class _Propagation:
         """For an op whose placement is not open to choice."""
         node, tangents = operation.node, self.joint.tangents
         match operation.op:
+            case _ if node in self.plan.experts.splits:
+                routing, split = self.plan.experts.splits[node]
+                return Step.replicated(operation, routing.mesh).but(routing.axis, split)
             case Input() if node in tangents:
                 return Step.placed(operation, self.plan.forward.outputs[tangents[node]].reduced())
             case Input():
@@ -104,6 +108,8 @@ class _Propagation:
             return sharding
         if sharding.mesh == self.constraints.everyone and sharding.is_replicated:
             return Sharding.replicated(self.constraints.default_mesh)
+        if any(isinstance(share, Ragged) for share in sharding.shares):
+            return Sharding.replicated(sharding.mesh)
         return unstriped(sharding.reduced(), self.plan.striped, node).expressible(node.shape)
 
     def _saved(self, node: Node) -> Sharding:

@@ -16,7 +16,7 @@ from meshfuse.graph.symbolic import hint
 from meshfuse.sharding.costs import size_in_bytes
 from meshfuse.sharding.joint import Annotation, Saved, argument_behind
 from meshfuse.sharding.linearity import only_moves
-from meshfuse.sharding.placement import Sharding
+from meshfuse.sharding.placement import Ragged, Sharding
 from meshfuse.sharding.plan import Plan, Step, common_share
 
 Wants = dict[Node, list[Sharding]]
@@ -35,7 +35,7 @@ def pull(steps: list[Step], plan: Plan, outputs: Iterable[tuple[Node, Sharding]]
         operation = step.operation
         if not any(wants[result] for result in operation.results):
             continue  # it is only saved, and the backward has not been placed yet
-        if not _is_fixed(operation):
+        if not _is_fixed(operation) and operation.node not in plan.experts.splits:
             step = _on_the_wanted_mesh(step, plan, wants)
             for axis in step.mesh.axes:
                 step = _in_the_wanted_form(step, axis, wants, (operation.node, axis) in reduces_sooner)
@@ -76,6 +76,7 @@ def _in_the_wanted_form(step: Step, axis: int, wants: Wants, reduces_sooner: boo
     if not used or any(want.mesh != step.mesh for shardings in used.values() for want in shardings):
         return step
     wanted = {number: common_share(shardings, axis) for number, shardings in used.items()}
+    wanted = {number: None if isinstance(share, Ragged) else share for number, share in wanted.items()}
     first = next(iter(used))
     if isinstance(wanted[first], Combiner):
         return step

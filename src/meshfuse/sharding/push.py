@@ -10,7 +10,7 @@ from meshfuse.graph.ir import Compound, Gather, Graph, Node, Reduce
 from meshfuse.sharding.costs import axis_cost, cost
 from meshfuse.sharding.joint import Annotation, Constraints, argument_behind, returned
 from meshfuse.sharding.linearity import rounds_terms, split_on_terms
-from meshfuse.sharding.placement import Mesh, Sharding
+from meshfuse.sharding.placement import Mesh, Ragged, Sharding
 from meshfuse.sharding.plan import Plan, Step
 from meshfuse.sharding.wide_terms import has_wide_terms
 
@@ -88,7 +88,7 @@ class Push:
 
         def share_of(sharding: Sharding) -> Share:
             if sharding.mesh == step.mesh:
-                return sharding.shares[axis]
+                return None if isinstance(sharding.shares[axis], Ragged) else sharding.shares[axis]
             return sharding.reduced().shares[axis] if is_staged and sharding.mesh.shape == step.mesh.shape else None
 
         return [*map(share_of, shardings)]

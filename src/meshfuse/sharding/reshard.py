@@ -9,18 +9,26 @@ partial      all-reduce   reduce-scatter   all-reduce, if to another kind of par
 from dataclasses import dataclass, replace
 
 from meshfuse.graph.builder import Tensor
-from meshfuse.graph.combiners import Combiner
+from meshfuse.graph.combiners import SUM, Combiner
 from meshfuse.graph.factors import Cut, Share, cut_within
 from meshfuse.graph.ir import Shape
 from meshfuse.graph.ops import collective as collectives
 from meshfuse.graph.pieces import Piece, Span, piece_shape
 from meshfuse.graph.symbolic import Size, exact_quotient, hint, product, total
-from meshfuse.sharding.placement import AVERAGE, Sharding, are_disjoint
+from meshfuse.sharding.placement import AVERAGE, Ragged, Sharding, are_disjoint
 from meshfuse.sharding.terms import neutral_like, reduced_by
 
 
 def reshard(x: Tensor, shape: Shape, have: Sharding, want: Sharding, rank: int) -> Tensor:
     """`x` is this rank's piece of a tensor of `shape`."""
+    for axis, share in enumerate(have.shares):
+        if isinstance(share, Ragged) and want.shares[axis] != share:
+            x, have = _from_ragged(x, share, have, axis, rank), have.but(axis, None)
+    ragged = [(axis, share) for axis, share in enumerate(want.shares) if isinstance(share, Ragged)]
+    for axis, share in ragged:
+        if have.shares[axis] != share:
+            span = want.span(axis, rank)
+            return reshard(x, shape, have, want.but(axis, None), rank).slice(share.dim, span.start, span.length)
     while have != want:
         axis, share = _next_move(have, want)
         if whole_team := _reduces_everywhere(have, want):
@@ -30,6 +38,14 @@ def reshard(x: Tensor, shape: Shape, have: Sharding, want: Sharding, rank: int) 
         moved = have.but(axis, share)
         x, have = _move(x, shape, have, moved, axis, rank), moved
     return x
+
+
+def _from_ragged(x: Tensor, cut: Ragged, have: Sharding, axis: int, rank: int) -> Tensor:
+    """A gather needs lengths that are known, so this sums the pieces, each padded to the whole. Few values take it."""
+    span, team = have.span(axis, rank), have.mesh.teams[axis]
+    nothing = -0.0 if x.dtype.is_floating_point else 0
+    terms = x.padded(cut.dim, span.start, cut.extent - span.start - span.length, nothing)
+    return reduced_by(terms, SUM, team, lambda terms, op: collectives.all_reduce(terms, team, op))
 
 
 def _reduces_everywhere(have: Sharding, want: Sharding) -> collectives.Team | None:

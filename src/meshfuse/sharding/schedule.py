@@ -32,7 +32,7 @@ def schedule(
     steps: Sequence[Step], plan: Plan, uses: Mapping[Node, Sequence[Sharding]], trains: bool
 ) -> list[Step | Bucket]:
     """`trains` says that the sums at the end of these steps are gradients."""
-    steps = _with_late_restatements(steps)
+    steps = _with_late_restatements(_with_offsets_first(steps, plan))
     gathers = _in_buckets(
         [move for step in steps for move in _moves_of(step) if _gathers_a_weight(move, step, plan)], plan
     )
@@ -47,6 +47,21 @@ def _moves_of(step: Step) -> list[Move]:
 def _restates(step: Step) -> bool:
     node = step.operation.node
     return bool(node.inputs) and not isinstance(node.op, Saved) and argument_behind(node) is not None
+
+
+def _with_offsets_first(steps: Sequence[Step], plan: Plan) -> Sequence[Step]:
+    """The offsets of a mixture of experts say how many rows each rank has, so they come before any of those."""
+    makers = {result: step for step in steps for result in step.operation.results}
+    ordered: dict[Node, Step] = {}
+    for step in steps if plan.experts.routings else ():
+        routing, _ = plan.experts.splits.get(step.operation.node, (None, None))
+        if routing and routing.ends in makers and makers[routing.ends].operation.node not in ordered:
+            needed = {routing.ends}
+            for earlier in reversed(steps):
+                needed.update(earlier.operation.operands if not needed.isdisjoint(earlier.operation.results) else ())
+            ordered |= {each.operation.node: each for each in steps if not needed.isdisjoint(each.operation.results)}
+        ordered[step.operation.node] = step
+    return list(ordered.values()) or steps
 
 
 def _with_late_restatements(steps: Sequence[Step]) -> list[Step]:

@@ -66,6 +66,8 @@ class Collective(Compound):
     senders: tuple[int, ...] = ()
     # For an all-to-all of unequal parts: the elements that come from each rank, and those that go to each.
     counts: tuple[tuple[int, ...], ...] = ()
+    # An all-to-all of rows, whose second operand says on the host how many go to each rank and come from each.
+    is_routed: bool = False
     # An all-reduce whose results are every rank's operand, for the kernel that follows to combine.
     is_fused: bool = False
     # All ranks compile graphs of the same shapes, and so make the same choices.
@@ -74,7 +76,7 @@ class Collective(Compound):
 
     def factors(self, operation: Operation) -> Iterator[Factor]:
         """Any dim can be cut but the one that counts ranks."""
-        if self.team.group is None or self.counts:
+        if self.team.group is None or self.counts or self.is_routed:
             return
         in_operand = int(self.kind in ("reduce_scatter", "all_to_all"))
         in_result = int(self.kind in ("all_gather", "all_to_all"))

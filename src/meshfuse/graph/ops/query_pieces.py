@@ -43,6 +43,12 @@ def query_factor(call: Call, operation: Operation, is_backward: bool) -> Iterato
     if query.dtype == torch.float16 and (is_backward or _keeps_statistics(call)):
         return  # the keys' gradients are sums over the pieces, whose terms may not be rounded to float16
 
+    statistics = [
+        x for x in operation.operands + operation.results if x.type and x.shape[: TOKENS + 1] == query.shape[:-1]
+    ]
+    if query.dtype == torch.float64 and any(x.dtype != query.dtype for x in statistics):
+        return  # torch 2.11 traces them as float32, and we would read them so
+
     def in_operand(position: int, node: Node) -> Dims:
         if names.get(position) in _MASKS:
             return (len(node.shape) - 2,) if node.shape[-2] != 1 else ()
