@@ -189,6 +189,12 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return _native_apply.__get__(None, function)
 
 
+def failing_in_backward(x: torch.Tensor, message: str) -> torch.Tensor:
+    """A tensor with its memory, which requires grad, and raises when it gets a gradient."""
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError(message, 1)(x.detach().requires_grad_())  # type: ignore[return-value]
+
+
 def uses_compiled_autograd() -> bool:
     return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
 

@@ -24,7 +24,7 @@ from meshfuse.frontend.jit import graphs, retracing
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
 from meshfuse.frontend.tracing import dynamo
-from meshfuse.frontend.tracing.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread
+from meshfuse.frontend.tracing.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread, whole_steps
 from meshfuse.report import Report
 from meshfuse.support import progress
 
@@ -58,6 +58,7 @@ class _Attempt:
     global_shapes: bool = True  # DTensors are shown as plain tensors of their whole shapes
     reads_values: bool = True  # `.item()` and sizes that depend on data stay in the graph
     symbolic_sizes: bool = True
+    whole_step: bool = True  # `backward()` and the optimizer stay in the graph
 
     def config(self) -> dict[str, Any]:
         return {
@@ -73,7 +74,8 @@ class _Attempt:
         if self.symbolic_sizes and is_retrace and not is_graph_break:
             return replace(self, symbolic_sizes=False)
         if self.global_shapes and recorded.stand_ins and not recorded.locations:
-            return _Attempt(global_shapes=False)  # it may use DTensor's own methods, as `parallelize_module` does
+            # It may use DTensor's own methods, as `parallelize_module` does.
+            return _Attempt(global_shapes=False, whole_step=False)
         return None
 
 
@@ -87,6 +89,7 @@ class _Tracer:
     def __init__(self, backend: Callable[..., Any], whole: bool = False) -> None:
         """With `whole`, a frame is one graph or an error."""
         self._torchdynamo_orig_backend = backend  # by which Dynamo tells our traces from other backends'
+        self._whole = whole
         self._convert = dynamo.frame_converter(backend, whole)
 
     def _clone_with_backend(self, backend: Callable[..., Any]) -> "_Tracer":
@@ -117,10 +120,14 @@ class _Tracer:
             while True:
                 recorded = Recording(names)
                 try:
-                    with _settings(attempt, recorded):
+                    with _settings(attempt, recorded, frame):
                         result = self._convert(frame, traces, *args, **kwargs)
                 except Exception as failure:
-                    if ours := recorded.error or _our_error_in(failure):
+                    ours = recorded.error or _our_error_in(failure)
+                    if recorded.calls_backward and not isinstance(ours, InternalError) and not self._whole:
+                        attempt = replace(attempt, whole_step=False)
+                        continue
+                    if ours:
                         raise ours from ours.__cause__
                     following = attempt.after_failure(failure, recorded, is_retrace=traces is not None)
                     if following is None and recorded.locations and not isinstance(failure, dynamo.Unsupported):
@@ -137,11 +144,12 @@ class _Tracer:
 
 
 @contextlib.contextmanager
-def _settings(attempt: _Attempt, recorded: Recording) -> Iterator[None]:
+def _settings(attempt: _Attempt, recorded: Recording, frame: Any) -> Iterator[None]:
     global_shapes = dtensors_shown_as(recorded.stand_in) if attempt.global_shapes else contextlib.nullcontext()
     indices = scalar_indices_stay_unread() if attempt.reads_values else contextlib.nullcontext()
+    steps = whole_steps(frame, recorded.note_backward) if attempt.whole_step else contextlib.nullcontext()
     config = dynamo.config.patch(_CONFIG | attempt.config())
-    with config, jit_patches(), global_shapes, indices, dynamo.quietly(), recording(recorded):
+    with config, jit_patches(), global_shapes, indices, steps, dynamo.quietly(), recording(recorded):
         yield
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from meshfuse.frontend import backend
 from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
+from meshfuse.frontend.jit import whole_step
 from meshfuse.frontend.mesh.compiler import Interpreted, MeshCompilation, compile_on_mesh
 from meshfuse.frontend.mesh.recording import current_recording
 from meshfuse.frontend.mesh.runner import mesh_runner
@@ -21,6 +22,11 @@ from meshfuse.report import Report
 
 
 def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    spent = whole_step.detach_spent_results(module)
+    return whole_step.with_spent_results(_compile(module, inputs, settings), spent)
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     if not _is_on_mesh(module, inputs):
         if settings.interpret:
             tighten_guards(module)
@@ -35,6 +41,7 @@ def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Se
 
 def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:
     settings = Settings(build=False)
+    whole_step.detach_spent_results(module)
     if _is_on_mesh(module, inputs):
         return report_of(_compile_on_mesh(module, inputs, settings))
     defer_returned_slices(module)
@@ -66,4 +73,5 @@ def _compile_on_mesh(module: fx.GraphModule, inputs: Sequence[Any], settings: Se
     recording = current_recording()
     assert recording is not None
     tighten_guards(module)
+    whole_step.place_gradients(module, inputs, recording)
     return compile_on_mesh(module, with_held_tensors(module, inputs), recording, settings)

@@ -32,6 +32,7 @@ class Recording:
     requests: list[tuple[Any, Any]] = field(default_factory=list)  # the mesh and placements of each `shard`, unchecked
     locations: list[Location] = field(default_factory=list)  # of each `shard` op, by its number
     annotated: list[tuple[str, torch.Tensor, str]] = field(default_factory=list)  # name, result and the user's line
+    calls_backward: bool = False
     error: ShardingError | None = None  # kept here, since Dynamo wraps or swallows what traced code raises
 
     def stand_in(self, x: DTensor, source: str) -> torch.Tensor:
@@ -42,6 +43,9 @@ class Recording:
         tensor = plain_stand_in(x, fixed_dims=location.sharded_dims)
         self.stand_ins[id(tensor)] = StandIn(tensor, replace(location, gathered_axes=gathered_axes(x)))
         return tensor
+
+    def note_backward(self) -> None:
+        self.calls_backward = True
 
     def location_of(self, example: Any) -> Location | None:
         stand_in = self.stand_ins.get(id(example))

@@ -14,11 +14,12 @@ from meshfuse.frontend.torch_internals import (
     tracing,
     with_held_tensors,
 )
+from meshfuse.frontend.tracing.backward import backward_calls
 from meshfuse.frontend.tracing.constant_masks import drop_constant_masks
 from meshfuse.frontend.tracing.convention import Convention, Runner
 from meshfuse.frontend.tracing.decompositions import decomposition_table
 from meshfuse.frontend.tracing.effects import remove_effect_tokens
-from meshfuse.frontend.tracing.partition import partition
+from meshfuse.frontend.tracing.partition import leave_whole, partition
 from meshfuse.frontend.tracing.patches import aot_autograd_patches
 from meshfuse.support import progress
 
@@ -66,6 +67,8 @@ def run_aot_autograd(module: nn.Module, inputs: Sequence[Any], inference: Any, f
 
     def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Runner:
         drop_constant_masks(graph)
+        if isinstance(module, fx.GraphModule) and backward_calls(module.graph):
+            leave_whole(graph)
         return inference(graph, examples)
 
     # The context is where AOTAutograd publishes what it learnt. Only Dynamo brings its own.

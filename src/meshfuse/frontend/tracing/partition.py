@@ -39,9 +39,20 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
         round_last(backward)
     save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
     for graph in (forward.graph, backward.graph):
-        for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
-            layer.target = rnn_layer_with_workspace
+        _keep_rnn_workspaces(graph)
     return forward, backward
+
+
+def leave_whole(step: fx.GraphModule) -> None:
+    """For a graph that holds its own backward, and so is not cut. It saves all that it reads, random draws too."""
+    _give_gradients_their_lines(step.graph)
+    _keep_rnn_workspaces(step.graph)
+    step.recompile()
+
+
+def _keep_rnn_workspaces(graph: fx.Graph) -> None:
+    for layer in graph.find_nodes(op="call_function", target=_RNN_LAYER):
+        layer.target = rnn_layer_with_workspace
 
 
 def _cut(

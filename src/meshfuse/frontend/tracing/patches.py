@@ -4,6 +4,7 @@ A patch lasts for one trace and acts only in the thread that traces.
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -15,10 +16,12 @@ import torch
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator, _import_module
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase, _import_module
+from torch._dynamo.variables import builder as variable_builder
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
@@ -30,6 +33,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfuse.frontend.repairs import in_place, memoized, scalar_indices, strides, windows
 from meshfuse.frontend.repairs.floats import settle_floats
+from meshfuse.frontend.tracing import backward, optimizers
 
 
 @contextlib.contextmanager
@@ -41,6 +45,27 @@ def aot_autograd_patches() -> Iterator[None]:
 @contextlib.contextmanager
 def jit_patches() -> Iterator[None]:
     with _caches_are_used(), _class_attributes_are_followed(), _globals_are_the_functions_own(), _sizes_from_data():
+        yield
+
+
+@contextlib.contextmanager
+def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
+    """Dynamo breaks the graph at `backward()`, and twice around an optimizer's step."""
+    call_as_usual, calls = InstructionTranslatorBase.call_function, optimizers.OptimizerCalls()
+
+    def trace_backward(loss: TensorVariable, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        on_backward()
+        return backward.trace_backward(tracer, loss, *args, **kwargs)
+
+    def call_function(tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        result = calls.trace(tracer, callee, args, kwargs)
+        return call_as_usual(tracer, callee, args, kwargs) if result is None else tracer.push(result)
+
+    with (
+        _patched(TensorVariable, "method_backward", trace_backward),
+        _patched(InstructionTranslatorBase, "call_function", call_function),
+        _patched(variable_builder, "OptimizerVariable", functools.partial(optimizers.variable_for, frame=frame)),
+    ):
         yield
 
 

@@ -1,0 +1,172 @@
+"""Tracing torch.optim into the graph that holds `backward()`.
+
+PyTorch breaks the graph around `zero_grad` and `step`, and has Dynamo read the real parameters' gradients, which do not
+exist yet. Here an optimizer is an ordinary object, whose methods are followed like any others.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable
+from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.optim import Optimizer, lr_scheduler
+
+from meshfuse.frontend.torch_internals import plainly
+from meshfuse.frontend.tracing.backward import backward_calls, refuse
+
+
+def variable_for(optimizer: Optimizer, frame: Any, source: Any, **options: Any) -> Any:
+    """Where the frame is the optimizer's own, the step is in pieces, and Dynamo's way serves."""
+    if frame.f_locals.get("self") is optimizer:
+        return OptimizerVariable(optimizer, source=source, **options)
+    ordinary = UserDefinedObjectVariable(optimizer, source=source.base)  # an optimizer's source has weaker guards
+    return InstructionTranslator.current_tx().output.side_effects.track_object_existing(optimizer, ordinary)
+
+
+class OptimizerCalls:
+    """The calls of one frame that are not traced as Dynamo would."""
+
+    def __init__(self) -> None:
+        self._entered: list[tuple[Any, Any]] = []  # a group of the running step, and what it had for `capturable`
+        self._stepped: set[tuple[Any, int]] = set()  # a graph, and the identity of a group that it updates
+
+    def trace(self, tracer: Any, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of the call, or None to leave it to Dynamo."""
+        function, owner = _function_and_owner(callee)
+        if function is None:
+            return None
+        if function in _WITHOUT_READING and owner is not None:
+            return UserFunctionVariable(_WITHOUT_READING[function]).call_function(tracer, [owner, *args], kwargs)
+        instance = owner.value if isinstance(owner, UserDefinedObjectVariable) else None
+        is_ordinary_optimizer = isinstance(instance, Optimizer) and not isinstance(owner, OptimizerVariable)
+        if function is torch._dynamo.graph_break and tracer.f_code.co_name == "_use_grad":
+            return self._leave_groups() if _has_backward(tracer) else None
+        if function.__name__ == "_init_group" and isinstance(instance, Optimizer) and _has_backward(tracer):
+            if not is_ordinary_optimizer:
+                refuse("the optimizer's closure calls backward()")
+            self._enter_group(tracer, owner, function, args[0])
+            return UserFunctionVariable(function).call_function(tracer, [owner, *args], kwargs)
+        if (scheduled := _optimizer_behind(tracer, function)) and _has_backward(tracer):
+            return UserFunctionVariable(_scheduled_step).call_function(tracer, [scheduled, *args], kwargs)
+        return None
+
+    def _enter_group(self, tracer: Any, optimizer: Any, init_group: Callable[..., Any], group: Any) -> None:
+        real = next(
+            (each for each in optimizer.value.param_groups if _variable_of(tracer, each) is group.realize()), None
+        )
+        if real is None or (tracer.output.graph, id(real)) in self._stepped:
+            refuse("the optimizer takes a second step")
+        self._stepped.add((tracer.output.graph, id(real)))
+        if optimizer.value.state not in tracer.output.side_effects:
+            trained = [parameter for parameter in real["params"] if _has_gradient(tracer, parameter)]
+            _make_state(optimizer.value, init_group, real, trained)
+        if "capturable" in real:  # its code then keeps the count of steps in tensors
+            items = group.realize().items
+            key = next(key for key in items if key.vt.as_python_constant() == "capturable")
+            self._entered.append((items, key, items[key]))
+            items[key] = ConstantVariable.create(True)
+
+    def _leave_groups(self) -> Any:
+        while self._entered:
+            items, key, capturable = self._entered.pop()
+            items[key] = capturable
+        return ConstantVariable.create(None)
+
+
+def _function_and_owner(callee: Any) -> tuple[Any, Any]:
+    """The Python function that Dynamo's variable stands for, without torch's request not to trace it, and its `self`."""
+    known = vars(callee.realize())
+    function = known.get("fn") or known.get("wrapper_obj") or known.get("value")
+    if not inspect.isfunction(function):
+        return None, None
+    if function.__name__ == "_init_group":
+        function = inspect.unwrap(function)
+    owner = known.get("obj")
+    return function, owner and owner.realize()
+
+
+def _optimizer_behind(tracer: Any, function: Any) -> Any:
+    """A learning-rate schedule replaces its optimizer's `step` by a wrapper, which Dynamo does not follow."""
+    if not (hasattr(function, "_wrapped_by_lr_sched") and function.__code__.co_filename == lr_scheduler.__file__):
+        return None
+    optimizer = inspect.getclosurevars(function).nonlocals["opt_ref"]()
+    return _variable_of(tracer, optimizer) if function.__wrapped__ is type(optimizer).step else None
+
+
+def _scheduled_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer._opt_called = True
+    return type(optimizer).step(optimizer, *args, **kwargs)
+
+
+def _has_backward(tracer: Any) -> bool:
+    return bool(backward_calls(tracer.output.graph))
+
+
+def _variable_of(tracer: Any, real: Any) -> Any:
+    return tracer.output.side_effects.id_to_variable.get(id(real))
+
+
+def _has_gradient(tracer: Any, parameter: torch.Tensor) -> bool:
+    """At this point of the trace."""
+    effects, variable = tracer.output.side_effects, _variable_of(tracer, parameter)
+    if variable is not None and effects.has_pending_mutation_of_attr(variable, "grad"):
+        return not isinstance(effects.load_attr(variable, "grad"), ConstantVariable)
+    return parameter.grad is not None
+
+
+def _make_state(
+    optimizer: Optimizer, init_group: Callable[..., Any], group: dict[str, Any], trained: list[torch.Tensor]
+) -> None:
+    """Make what the first step would, so that one trace serves all steps, and the state is placed as eager's is."""
+    if not init_group.__module__.startswith("torch.optim."):
+        return
+    fresh = [parameter for parameter in trained if not optimizer.state.get(parameter)]
+    lists: list[list[Any]] = [[] for _ in range(init_group.__code__.co_argcount - 2)]
+    with plainly(), torch.no_grad():
+        gradients = [parameter.grad for parameter in fresh]
+        try:
+            for parameter in fresh:
+                parameter.grad = parameter.detach()  # only its shape and its placement are used
+            init_group(optimizer, group | {"params": fresh}, *lists)
+        finally:
+            for parameter, gradient in zip(fresh, gradients):
+                parameter.grad = gradient
+        if "capturable" in group:
+            for parameter in trained:
+                _move_to(parameter.device, optimizer.state[parameter])
+
+
+def _move_to(device: torch.device, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and value.device != device:
+            state[name] = value.to(device)
+
+
+def _zero_grad_of_optimizer(optimizer: Optimizer, set_to_none: bool = True) -> None:
+    for group in optimizer.param_groups:
+        _zero_gradients(group["params"], set_to_none)
+
+
+def _zero_grad_of_module(module: nn.Module, set_to_none: bool = True) -> None:
+    _zero_gradients(module.parameters(), set_to_none)
+
+
+def _zero_gradients(parameters: Any, set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            if parameter.grad.requires_grad:
+                parameter.grad.detach_()
+            parameter.grad.zero_()
+
+
+# The originals look at each gradient that they drop, so the first step, which has none, would get a trace of its own.
+_WITHOUT_READING: dict[Any, Any] = {
+    Optimizer.zero_grad: _zero_grad_of_optimizer,
+    nn.Module.zero_grad: _zero_grad_of_module,
+}
