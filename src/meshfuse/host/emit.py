@@ -139,14 +139,21 @@ class _Emitter:
         """The body is a generator: see `runtime/workers.py`."""
         body = [f"{name} = {self.value(view)}" for name, view in zip(loop.body.arguments, loop.arguments)]
         *statements, _ = loop.body.statements  # it returns nothing
-        for statement in statements:
-            body += ["yield"] * isinstance(statement, Wait) + list(self.lines(statement))
         chunks = loop.chunks
+        pauses = (
+            _pauses_of_a_stage(statements)
+            if chunks.lag
+            else [n for n, s in enumerate(statements) if isinstance(s, Wait)]
+        )
+        for number, statement in enumerate(statements):
+            body += ["yield"] * pauses.count(number) + list(self.lines(statement))
         function = f"chunk{chunks.depth or ''}"
         yield f"def {function}({', '.join(map(str, chunks.symbols))}):"
         yield from (f"    {line}" for line in body + ["yield"] * ("yield" not in body))
         if chunks.depth:
             yield f"yield from in_turn({function}, {chunks.extent}, {chunks.most})"
+        elif chunks.lag:
+            yield f"one_forward_one_backward({function}, {chunks.extent}, {chunks.most}, {chunks.lag})"
         elif chunks.workers == 1:
             yield f"for_chunks({function}, {chunks.extent}, {chunks.most})"
         else:
@@ -207,3 +214,13 @@ class _Emitter:
                 return str(value)
         is_literal = value is None or type(value) in (bool, int, float, str) or isinstance(value, Expr)
         return repr(value) if is_literal else self.constant(value)
+
+
+def _pauses_of_a_stage(statements: Sequence[Statement]) -> list[int]:
+    """Before its first send to the next stage, before its first receive from that stage, and after the last."""
+    sends, receives = [], []
+    for number, statement in enumerate(statements):
+        if isinstance(statement, Communicate) and (how := statement.collective.microbatched):
+            sends += [number] * (how.is_forward and bool(statement.collective.receivers))
+            receives += [number] * (not how.is_forward and bool(statement.collective.senders))
+    return [sends[0], receives[0], receives[-1] + 1]

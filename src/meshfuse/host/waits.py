@@ -43,7 +43,8 @@ def _with_late_waits(statements: tuple[Statement, ...], unshared: set[str]) -> I
             in_flight.append(statement)
             continue
         due = [wait for wait in in_flight if _must_follow(statement, wait, unshared)]
-        if isinstance(statement, Communicate) and not due and len(in_flight) >= _MOST_IN_FLIGHT:
+        is_limited = isinstance(statement, Communicate) and not statement.collective.microbatched
+        if is_limited and not due and len(in_flight) >= _MOST_IN_FLIGHT:
             due = in_flight[:1]
         in_flight = [wait for wait in in_flight if wait not in due]
         yield from due

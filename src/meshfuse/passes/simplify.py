@@ -5,8 +5,23 @@ import torch
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.combiners import SUM
-from meshfuse.graph.ir import Cat, Full, Graph, Iota, Node, Pointwise, Reduce, Reshape, Scatter, View, position
+from meshfuse.graph.ir import (
+    Cat,
+    Full,
+    Graph,
+    Iota,
+    Node,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Result,
+    Scatter,
+    Store,
+    View,
+    position,
+)
 from meshfuse.graph.layout import MAX_INDEX_GROWTH, bind, index_growth, layout_of
+from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.symbolic import leaves_of, product
 
 # A launch takes 4 KiB of arguments, and each piece of a cat may need a few pointers.
@@ -25,10 +40,20 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
             return scatter_into_view(builder, node, *inputs)
         case Cat(dim) if len(inputs) > _MOST_PIECES:
             return _cat_in_groups(builder, [Tensor(builder, piece) for piece in inputs], dim).node
+        case Attention(is_backward=True, has_dropout=False):
+            return builder.add(node.op, [_without_its_seed(builder, operand) for operand in inputs], None)
         case Reshape() if _is_tangled(inputs[0]):
             # Fusion never stores a view, and a copy gives it something to store.
             return Tensor(builder, inputs[0]).copy().reshape(node.shape).node
     return None
+
+
+def _without_its_seed(builder: Builder, operand: Node) -> Node:
+    """Without dropout, nothing reads the seed that a GPU's attention returns. It would keep both calls out of a loop."""
+    is_from_attention = isinstance(operand.op, Result) and isinstance(operand.inputs[0].op, Attention)
+    if not is_from_attention or operand.type is None or len(operand.shape) > 1:
+        return operand
+    return builder.add(Store((1,) * len(operand.shape)), [], operand.type)
 
 
 def _cat_in_groups(builder: Builder, pieces: list[Tensor], dim: int) -> Tensor:

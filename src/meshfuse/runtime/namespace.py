@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from meshfuse.runtime.workers import for_chunks, in_turn, overlap_chunks
+from meshfuse.runtime.workers import for_chunks, in_turn, one_forward_one_backward, overlap_chunks
 from meshfuse.support import torch_runtime
 
 _HUGE_PAGE = 2 << 20
@@ -71,6 +71,7 @@ NAMES: dict[str, Any] = {
     "restrided": restrided,
     "is_spare": is_spare,
     "for_chunks": for_chunks,
+    "one_forward_one_backward": one_forward_one_backward,
     "overlap_chunks": overlap_chunks,
     "in_turn": in_turn,
     "on_device": on_device,

@@ -40,6 +40,21 @@ def overlap_chunks(chunk: Chunk, extent: int, chunks: int, gpu: int | None = Non
             caller.wait_stream(stream)
 
 
+def one_forward_one_backward(chunk: Chunk, extent: int, chunks: int, lag: int) -> None:
+    """Runs a stage of a pipeline: each chunk's forward, and then the backward of the one `lag` before it.
+
+    A chunk yields three times, which leaves four parts: the forward, its sends, the backward's receives, and the
+    backward. The earlier chunk's receives go before the later one's sends, because the next stage has them in that order.
+    """
+    count, started = min(chunks, extent), deque[Iterator[None]]()
+    for number in range(count + lag):
+        later = chunk(number, *chunk_range(number, count, extent)) if number < count else iter(())
+        started.append(later)
+        earlier = started.popleft() if number >= lag else iter(())
+        for part in (later, earlier, later, earlier):
+            next(part, None)
+
+
 def in_turn(chunk: Chunk, extent: int, chunks: int) -> Iterator[None]:
     """The chunks of a loop, one after another on the worker that reached it."""
     count = min(chunks, extent)

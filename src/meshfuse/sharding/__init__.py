@@ -14,6 +14,7 @@ partition.py       builds this rank's graphs from the plan
   schedule.py      the order of steps, with weights gathered ahead and small collectives in buckets
   buckets.py       several collectives as one
   routing.py       tokens on their way to their experts and back
+  microbatches.py  a stream across the stages of a pipeline
   forms.py         each value in each sharding that is needed, made once
   reshard.py       within a mesh
   transfer.py      between meshes

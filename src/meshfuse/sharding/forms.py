@@ -9,11 +9,11 @@ import torch
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.ir import Graph, InMemory, Node, Shape
 from meshfuse.graph.layout import dense_strides, has_strides, is_dense, memory_order
-from meshfuse.graph.ops.collective import Collective, collective_of
+from meshfuse.graph.ops.collective import Collective, Microbatched, collective_of
 from meshfuse.sharding.buckets import merge_buckets
 from meshfuse.sharding.costs import cost
 from meshfuse.sharding.placement import Sharding
-from meshfuse.sharding.plan import Bucket, Plan, common_share
+from meshfuse.sharding.plan import Bucket, Move, Plan, common_share
 from meshfuse.sharding.transfer import move
 
 
@@ -34,6 +34,7 @@ class Forms:
         self._builder, self._plan, self._uses, self._rank = builder, plan, uses, rank
         self._made: dict[Node, dict[Sharding, Node | None]] = {}
         self._reasons: dict[Node, str] = {}  # by collective
+        self.microbatched: Mapping[Move, Microbatched] = {}
         self._bucketed: set[Node] = set()  # values whose terms wait for a bucket
         self._buckets: list[list[Node]] = []  # of collectives
         self._packed: set[tuple[Node, Sharding]] = set()  # forms that still lie among others
@@ -60,7 +61,8 @@ class Forms:
         self._made[node] = {sharding: local}
         # Terms are reduced at once, which frees them and starts the collective early. All else waits for a use.
         for use in self._uses.get(node, ()) if sharding.is_partial and node not in self._bucketed else ():
-            self.get(node, use)
+            if (node, use) not in self.microbatched:  # which keeps its place among the transfers
+                self.get(node, use)
 
     def define_from_wide_terms(self, node: Node, local: Node | None) -> None:
         """Sums the float32 terms of a 16-bit value at once, into a form that each use can be sliced from."""
@@ -115,7 +117,8 @@ class Forms:
 
     def _make(self, node: Node, source: Sharding, wanted: Sharding) -> Node | None:
         builder, piece, first_new = self._builder, self._made[node][source], len(self._builder.nodes)
-        moved = move(builder, Tensor(builder, piece) if piece else None, node.tensor_type, source, wanted, self._rank)
+        x = Tensor(builder, piece) if piece else None
+        moved = move(builder, x, node.tensor_type, source, wanted, self._rank, self.microbatched.get((node, wanted)))
         collectives = [new for new in builder.nodes[first_new:] if collective_of(new)]
         if node.base in self._plan.reasons:
             self._reasons.update(dict.fromkeys(collectives, self._plan.reasons[node.base]))

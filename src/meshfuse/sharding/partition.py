@@ -17,6 +17,7 @@ from meshfuse.graph.symbolic import Size
 from meshfuse.sharding.experts import is_grouped, moves_rows
 from meshfuse.sharding.forms import Forms, strides_like
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, returned, strides_of
+from meshfuse.sharding.microbatches import plan_pipeline
 from meshfuse.sharding.placement import Mesh, Sharding
 from meshfuse.sharding.plan import Bucket, Plan, Step
 from meshfuse.sharding.routing import count_rows, own_groups, routed
@@ -99,8 +100,12 @@ class _LocalGraph:
 
     def run(self, steps: Sequence[Step], plain_inputs: Collection[Node] = (), zeroed: Collection[Node] = ()) -> None:
         """Plain inputs are no pieces, and come with the strides that they were traced with."""
-        trains = self._outputs is self._plan.backward.outputs or bool(self._graph.updates)
-        ordered = schedule(steps, self._plan, self._uses, trains)
+        is_forward = self._outputs is self._plan.forward.outputs
+        if is_forward and (pipeline := plan_pipeline(self._graph, self._plan, self._rank)):
+            ordered, self._forms.microbatched = pipeline.order, pipeline.transfers
+            self._ranks_are_alike = True  # those of one stage, which are all that share a collective
+        else:
+            ordered = schedule(steps, self._plan, self._uses, trains=not is_forward or bool(self._graph.updates))
         self._forms.expect(each for each in ordered if isinstance(each, Bucket))
         for step in ordered:
             if isinstance(step, Bucket):

@@ -17,6 +17,7 @@ from meshfuse.graph.builder import Builder, Tensor
 from meshfuse.graph.combiners import Combiner
 from meshfuse.graph.ir import Shape, TensorType
 from meshfuse.graph.ops import collective as collectives
+from meshfuse.graph.ops.collective import Collective, Microbatched, Team, communicate
 from meshfuse.graph.pieces import Span
 from meshfuse.graph.symbolic import hint
 from meshfuse.sharding.placement import Sharding, chunks
@@ -34,9 +35,19 @@ class _Message:
 
 
 def move(
-    builder: Builder, x: Tensor | None, type: TensorType, have: Sharding, want: Sharding, rank: int
+    builder: Builder,
+    x: Tensor | None,
+    type: TensorType,
+    have: Sharding,
+    want: Sharding,
+    rank: int,
+    microbatched: Microbatched | None = None,
 ) -> Tensor | None:
     """Any resharding of a tensor of `type`. A rank outside a mesh has None for its piece."""
+    if microbatched:
+        return _to_a_like_stage(
+            builder, x and reshard(x, type.shape, have, have.reduced(), rank), type, have, want, rank, microbatched
+        )
     if have.mesh == want.mesh and not _renumbers_pieces(have, want, type.shape):
         return x and reshard(x, type.shape, have, want, rank)
     # Messages are boxes, so each side gets to or from its nearest DTensor layout within its own mesh.
@@ -47,6 +58,20 @@ def move(
     x = x and reshard(x, type.shape, have, leaving, rank)
     x = _transfer(builder, x, type, leaving, arriving, rank)
     return x and reshard(x, type.shape, arriving, want, rank)
+
+
+def _to_a_like_stage(
+    builder: Builder, x: Tensor | None, type: TensorType, have: Sharding, want: Sharding, rank: int, how: Microbatched
+) -> Tensor | None:
+    """Each piece goes as it is to the rank that has its place in the other mesh."""
+    for sender, receiver in zip(have.mesh.ranks, want.mesh.ranks):
+        transfer = Collective("send_recv", Team((sender, receiver), rank), root=sender, microbatched=how)
+        if x and rank == sender:
+            communicate(builder, replace(transfer, receivers=(receiver,)), [x], [])
+        if rank == receiver:
+            piece = replace(type, shape=want.local_shape(type.shape, rank))
+            return communicate(builder, replace(transfer, senders=(sender,)), [], [piece])[0]
+    return None
 
 
 def _renumbers_pieces(have: Sharding, want: Sharding, shape: Shape) -> bool:

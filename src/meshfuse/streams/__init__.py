@@ -10,20 +10,29 @@ products.py  a matmul that is summed over the chunks
 
 from dataclasses import replace
 
+from meshfuse.errors import ShardingError
 from meshfuse.graph.builder import Builder
 from meshfuse.graph.ir import Graph, Node, Stream, Update
+from meshfuse.graph.ops.collective import collective_of
 from meshfuse.streams.body import Wholes, add_loop
 from meshfuse.streams.losses import may_have_logits, schedule_a_loss
 from meshfuse.streams.schedule import Members, Unit, schedule
-from meshfuse.streams.spread import Operations, spread
+from meshfuse.streams.spread import Operations, microbatched, spread
 
 
 def form_stream_loops(graph: Graph, depth: int = 0) -> Graph:
     """The result has `Loop`s, and no `Stream`. `depth` is the number of loops around the graph."""
-    if not any(isinstance(node.op, Stream) for node in graph.nodes):
+    has_microbatches = depth == 0 and any(each and each.microbatched for each in map(collective_of, graph.nodes))
+    if not has_microbatches and not any(isinstance(node.op, Stream) for node in graph.nodes):
         return graph
     operations = Operations(graph)
-    return _with_loops(operations, schedule(operations, spread(operations)), depth)
+    units = schedule(operations, spread(operations, takes_transfers=has_microbatches))
+    if sum(isinstance(unit, Members) and any(map(microbatched, unit.splits)) for unit in units) > 1:
+        raise ShardingError(
+            "a stage of this pipeline needs its whole batch, because its ranks exchange parts of the dim that "
+            "meshfuse.stream cuts. Shard another dim within the stage, or remove the stream"
+        )
+    return _with_loops(operations, units, depth)
 
 
 def chunk_losses(graph: Graph) -> Graph:

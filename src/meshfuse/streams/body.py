@@ -15,7 +15,7 @@ from meshfuse.graph.pieces import Span, piece_shape, rebuild_for_piece
 from meshfuse.graph.symbolic import Size, exact_quotient, is_nonnegative, smaller
 from meshfuse.streams import products
 from meshfuse.streams.schedule import Members, split_of_free
-from meshfuse.streams.spread import Operations, is_inner
+from meshfuse.streams.spread import Operations, is_inner, microbatched
 
 
 def _does_nothing(node: Node, inputs: list[Node]) -> bool:
@@ -46,8 +46,10 @@ class Wholes(dict[Node, Node]):
 def add_loop(
     loop: Members, operations: Operations, wholes: Wholes, depth: int, form_inner_loops: Callable[[Graph, int], Graph]
 ) -> None:
-    workers = WORKERS if depth == 0 and overlaps(loop) else 1
-    body = _Body(loop, operations, wholes, Chunks(loop.chunking.extent, loop.chunking.chunks, depth, workers))
+    transfers = list(filter(None, map(microbatched, loop.splits)))
+    workers = WORKERS if depth == 0 and overlaps(loop) and not transfers else 1
+    lag = transfers[0].lag if transfers else 0
+    body = _Body(loop, operations, wholes, Chunks(loop.chunking.extent, loop.chunking.chunks, depth, workers, lag))
     for operation, split in loop.splits.items():
         body.add(operation, split)
     body.finish(form_inner_loops(body.builder.finish([]), depth + 1))
@@ -108,7 +110,7 @@ class _Body:
     def finish(self, body: Graph) -> None:
         outer, first = self.wholes.builder, next(iter(self.loop.splits))
         kinds = tuple(self._kind_of_result(node, type) for node, (type, _) in self.results.items())
-        device = next(node.device for node in first.results if node.type)
+        device = next(node.device for node in first.results + first.operands if node.type)
         outer.origin = first.node.origin
         loop = outer.add(Loop(body, self.division, kinds, tuple(self.offsets), device), self.operands, None)
         for number, (node, (type, strides)) in enumerate(self.results.items()):

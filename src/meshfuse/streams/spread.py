@@ -10,7 +10,7 @@ import torch
 from meshfuse.graph.factors import Cut, Operation, Split, operations
 from meshfuse.graph.ir import Accumulate, Compound, Full, Graph, HostScalar, Iota, Node, Reduce, Scatter, Stream
 from meshfuse.graph.ops.attention import Attention
-from meshfuse.graph.ops.collective import Collective, collective_of
+from meshfuse.graph.ops.collective import Collective, Microbatched, collective_of
 from meshfuse.graph.ops.query_pieces import TOKENS
 from meshfuse.graph.symbolic import Size, exact_quotient, hint
 from meshfuse.streams.products import can_carry
@@ -43,12 +43,16 @@ def is_inner(node: Node) -> bool:
     return isinstance(node.op, Stream) and isinstance(node.inputs[0].op, Stream)
 
 
+def microbatched(operation: Operation) -> Microbatched | None:
+    return operation.op.microbatched if isinstance(operation.op, Collective) else None
+
+
 class Operations:
     """A graph's operations, with the ways to walk from one to the next."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, seen_as: Callable[[Operation], Operation] = lambda operation: operation) -> None:
         self.graph = graph
-        self.all = operations(graph)
+        self.all = list(map(seen_as, operations(graph)))
         self.kept = {*graph.results, *(update.value for update in graph.updates)}
         self.producer = {result: each for each in self.all for result in each.results}
         self.uses: dict[Node, list[tuple[Operation, int]]] = {node: [] for node in graph.nodes}
@@ -57,9 +61,12 @@ class Operations:
                 self.uses[operand].append((each, number))
 
 
-def spread(operations: Operations) -> dict[Operation, Streamed]:
+def spread(operations: Operations, takes_transfers: bool = False) -> dict[Operation, Streamed]:
+    """With `takes_transfers`, the cut also starts from each transfer that another stage makes in chunks."""
     seeds = [each for each in operations.all if isinstance(each.op, Stream) and not is_inner(each.node)]
-    streamed = _spread_from(operations, {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))})
+    cuts = {seed: cut for seed in seeds if (cut := _best_cut(operations, seed))}
+    cuts |= {each: how.cut for each in operations.all if takes_transfers and (how := microbatched(each))}
+    streamed = _spread_from(operations, cuts)
     early = _totals_to_make_first(operations, streamed)
     return {operation: how for operation, how in streamed.items() if operation not in early}
 
@@ -89,9 +96,9 @@ def _totals_to_make_first(operations: Operations, streamed: dict[Operation, Stre
     for total, how in streamed.items():
         if isinstance(total.op, Reduce) and not isinstance(how.split.results[0], Cut) and total.node in feeds_chunks:
             makers = _streamed_makers(operations, total, streamed)
-            is_plain = not any(isinstance(each.op, Compound | Stream) for each in makers)
+            is_plain = not any(isinstance(each.op, Compound) for each in makers)
             if is_plain and all(hint(each.node.numel) <= hint(total.operands[0].numel) for each in makers):
-                early |= makers
+                early |= {each for each in makers if not isinstance(each.op, Stream)}
     return early
 
 
@@ -111,7 +118,7 @@ def _best_cut(operations: Operations, seed: Operation) -> Cut | None:
     dim, extent = seed.op.dim, seed.node.shape[seed.op.dim]
     if seed.op.chunks == 1 or extent == 1 or seed.node.numel == 0:
         return None
-    team_sizes = {collective.team.size for collective in map(collective_of, operations.graph.nodes) if collective}
+    team_sizes = {each.team.size for each in map(collective_of, operations.graph.nodes) if each and each.team.group}
     pieces = {size: exact_quotient(extent, size) for size in sorted({1, *team_sizes})}
     cuts = [Cut(dim, size, piece) for size, piece in pieces.items() if piece is not None and piece != 1]
 
@@ -124,23 +131,27 @@ def _best_cut(operations: Operations, seed: Operation) -> Cut | None:
 def _spread_from(operations: Operations, seeds: dict[Operation, Cut]) -> dict[Operation, Streamed]:
     """The nearest annotation wins an op. In a tie it is the one that the op leads to."""
     streamed: dict[Operation, Streamed] = {}
-    offers: list[tuple[int, int, int, Operation, Stream, Streamed]] = []
+    offers: list[tuple[int, int, int, Operation, bool, Streamed]] = []
     arrivals = itertools.count()
     for seed, cut in seeds.items():
-        assert isinstance(seed.op, Stream)
-        first = Streamed(Chunking(cut.extent, seed.op.chunks), Split((cut,), (cut,)))
-        offers.append((0, _BACKWARDS, next(arrivals), seed, seed.op, first))
+        asked = seed.op if isinstance(seed.op, Stream) else microbatched(seed)
+        assert asked is not None
+        split = Split((cut,) * len(seed.operands), (cut,) * len(seed.results))
+        ranks_are_alike = not isinstance(asked, Stream) or asked.ranks_are_alike
+        offers.append(
+            (0, _BACKWARDS, next(arrivals), seed, ranks_are_alike, Streamed(Chunking(cut.extent, asked.chunks), split))
+        )
 
     while offers:
-        distance, _, _, operation, stream, offer = heapq.heappop(offers)
+        distance, _, _, operation, ranks_are_alike, offer = heapq.heappop(offers)
         if operation in streamed:
             continue
         streamed[operation] = offer
         for direction, neighbour, split in _neighbours(operations, operation, offer.split):
-            if split and neighbour not in streamed and _may_cut(operations, neighbour, split, stream.ranks_are_alike):
+            if split and neighbour not in streamed and _may_cut(operations, neighbour, split, ranks_are_alike):
                 further = distance + (not is_free(neighbour.node))
                 passed_on = Streamed(offer.chunking, split)
-                heapq.heappush(offers, (further, direction, next(arrivals), neighbour, stream, passed_on))
+                heapq.heappush(offers, (further, direction, next(arrivals), neighbour, ranks_are_alike, passed_on))
     return streamed
 
 
@@ -153,7 +164,7 @@ def _neighbours(
             yield _BACKWARDS, producer, producer.split_from_result(producer.results.index(operand), share)
     for result, share in zip(operation.results, split.results):
         # Equal constants are one node, which does not make their users neighbours.
-        if isinstance(share, Cut) and operation.operands:
+        if isinstance(share, Cut) and not isinstance(operation.op, Full | Iota):
             for user, number in operations.uses[result]:
                 yield _FORWARDS, user, user.split_from_operand(number, share)
 
@@ -172,7 +183,7 @@ def _may_cut(operations: Operations, operation: Operation, split: Split, ranks_a
         case Scatter() | Accumulate() if operations.graph.updates and not isinstance(operation.operands[0].op, Full):
             return False  # outside a loop it may happen in place
         case Collective():
-            return ranks_are_alike
+            return ranks_are_alike and not microbatched(operation)
         case Compound() if not any(split.operands):
             return False  # every chunk would read everything
         case Attention(has_dropout=True):

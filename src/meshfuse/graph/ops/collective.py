@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from meshfuse.graph.builder import Builder, Tensor
-from meshfuse.graph.factors import Factor, Operation
+from meshfuse.graph.factors import Cut, Factor, Operation
 from meshfuse.graph.ir import Compound, Cost, Node, Result, Shape, TensorType, positions
 from meshfuse.graph.layout import dense_strides, is_dense
 from meshfuse.graph.pieces import Pieces
@@ -54,6 +54,16 @@ class Team:
 
 
 @dataclass(frozen=True)
+class Microbatched:
+    """Of a transfer between two stages of a pipeline, which both make one chunk at a time."""
+
+    cut: Cut  # of each tensor
+    chunks: int
+    is_forward: bool  # it goes to a later stage
+    lag: int  # how many more chunks this rank starts before it finishes one
+
+
+@dataclass(frozen=True)
 class Collective(Compound):
     """Its value is the list of its results."""
 
@@ -68,6 +78,7 @@ class Collective(Compound):
     counts: tuple[tuple[int, ...], ...] = ()
     # An all-to-all of rows, whose second operand says on the host how many go to each rank and come from each.
     is_routed: bool = False
+    microbatched: Microbatched | None = None
     # An all-reduce whose results are every rank's operand, for the kernel that follows to combine.
     is_fused: bool = False
     # All ranks compile graphs of the same shapes, and so make the same choices.
@@ -76,6 +87,9 @@ class Collective(Compound):
 
     def factors(self, operation: Operation) -> Iterator[Factor]:
         """Any dim can be cut but the one that counts ranks."""
+        if self.microbatched:
+            dims = (self.microbatched.cut.dim,)
+            yield Factor((dims,) * len(operation.operands), (dims,) * len(operation.results))
         if self.team.group is None or self.counts or self.is_routed:
             return
         in_operand = int(self.kind in ("reduce_scatter", "all_to_all"))
@@ -84,6 +98,9 @@ class Collective(Compound):
             yield Factor(((dim + in_operand,),), ((dim + in_result,),))
 
     def for_piece(self, pieces: Pieces) -> list[Node]:
+        if self.microbatched:
+            operands, types = [Tensor(pieces.builder, x) for x in pieces.operands], list(filter(None, pieces.types))
+            return [result.node for result in communicate(pieces.builder, self, operands, types)]
         return [on_group(self, Tensor(pieces.builder, pieces.operands[0])).node]
 
     def travelling_bytes(self, operation: Operation) -> Size:

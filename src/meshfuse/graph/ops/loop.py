@@ -28,6 +28,7 @@ class Chunks:
     most: Size
     depth: int = 0  # how many loops are around this one
     workers: int = 1
+    lag: int = 0  # in a stage of a pipeline: how many more chunks start before one finishes
 
     @property
     def count(self) -> Size:
