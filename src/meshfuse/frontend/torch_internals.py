@@ -192,7 +192,7 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def failing_in_backward(x: torch.Tensor, message: str) -> torch.Tensor:
     """A tensor with its memory, which requires grad, and raises when it gets a gradient."""
     with torch.enable_grad():
-        return torch._C._functions.DelayedError(message, 1)(x.detach().requires_grad_())  # type: ignore[return-value]
+        return torch._C._functions.DelayedError(message, 1)(x.detach().requires_grad_())
 
 
 def uses_compiled_autograd() -> bool:

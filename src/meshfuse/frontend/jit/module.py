@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from meshfuse.frontend.mesh import generating
+
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _OWN_ATTRIBUTES = frozenset(("__class__", "__dict__", "__wrapped__", "__call__"))
@@ -75,6 +77,15 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return compiled_call(*args, **kwargs)
 
+    @functools.wraps(getattr(base, "generate", forward), updated=())
+    def generate(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        inherited = base.generate  # type: ignore[attr-defined]
+        mesh = generating.mesh_of(module)
+        if mesh is None:
+            return inherited(self, *args, **kwargs)
+        with generating.ranks_in_step(mesh):
+            return inherited(_with_plain_results(self), *args, **kwargs)
+
     members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
@@ -83,8 +94,25 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
         "forward": forward,
         "_compile": staticmethod(compile),
     }
-    subclass: Any = types.new_class(base.__name__, (JitModule, base), exec_body=lambda body: body.update(members))
+    if hasattr(base, "prepare_inputs_for_generation") and hasattr(base, "generate"):  # Hugging Face's
+        members["generate"] = generate
+    return _handle(module, (JitModule, base), members)
+
+
+def _with_plain_results(jitted: Any) -> nn.Module:
+    """A further handle, for the loop of `generate` to call."""
+    jitted_class = type(jitted)
+
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return generating.with_plain_results(jitted(*args, **kwargs))
+
+    members = {"__module__": jitted_class.__module__, "__call__": __call__}
+    return _handle(jitted_class.__wrapped__, (jitted_class,), members)
+
+
+def _handle(module: nn.Module, bases: tuple[type, ...], members: dict[str, Any]) -> nn.Module:
+    subclass: Any = types.new_class(type(module).__name__, bases, exec_body=lambda body: body.update(members))
     subclass.__wrapped__ = module
-    jitted = object.__new__(subclass)
-    object.__setattr__(jitted, "__dict__", vars(module))
-    return jitted
+    handle = object.__new__(subclass)
+    object.__setattr__(handle, "__dict__", vars(module))
+    return handle

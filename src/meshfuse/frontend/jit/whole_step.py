@@ -80,7 +80,8 @@ def place_gradients(module: fx.GraphModule, inputs: Any, recording: Recording) -
             number = annotated[id(gradient.meta["example_value"])] = len(recording.locations) - 1
             with graph.inserting_after(gradient):
                 placed = _annotation(gradient, number)
-            gradient.replace_all_uses_with(placed, lambda user: user is not placed)
+            gradient.replace_all_uses_with(placed)
+            placed.update_arg(0, gradient)
     output = graph.output_node()
     for result in output.all_input_nodes:
         if (key := id(result.meta.get("example_value"))) in annotated:

@@ -1,6 +1,8 @@
 """`jit` on a mesh: everything between the user's DTensors and the graphs of sharding/, which know nothing of them.
 
 distribute.py   a module's parameters as DTensors
+styles.py       the names of placements in a Hugging Face `tp_plan`
+generating.py   Hugging Face's `generate`, whose loop sees plain tensors
 meshes.py       DeviceMeshes and placements: checking them, and translating them both ways
 compiler.py     from AOTAutograd's global graphs to this rank's programs
 boundary.py     taking the local piece out of a DTensor, and wrapping one

@@ -97,7 +97,7 @@ def trace_backward(
     call = tracer.output.create_proxy("call_function", gradients, (*operands, retains), {})
     call.node.meta["freed"] = _Nodes(() if retains else (node for node in nodes if not is_accumulator(node)))
     for leaf, found in zip(used, wrap_fx_proxy(tracer, call).items):  # type: ignore[attr-defined]
-        UserFunctionVariable(_accumulate).call_function(tracer, [leaf.variable, found], {})
+        follow(tracer, _accumulate, [leaf.variable, found], {})
     return ConstantVariable.create(None)
 
 
@@ -112,6 +112,11 @@ def _accumulate(leaf: torch.Tensor, gradient: torch.Tensor) -> None:
         leaf.grad = gradient
     else:
         leaf.grad.add_(gradient)
+
+
+def follow(tracer: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Have Dynamo trace a call of a Python function."""
+    return UserFunctionVariable(function).call_function(tracer, list(args), kwargs)
 
 
 def refuse(explanation: str) -> NoReturn:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch.optim import Optimizer, lr_scheduler
 
 from meshfuse.frontend.torch_internals import plainly
-from meshfuse.frontend.tracing.backward import backward_calls, refuse
+from meshfuse.frontend.tracing.backward import backward_calls, follow, refuse
 
 
 def variable_for(optimizer: Optimizer, frame: Any, source: Any, **options: Any) -> Any:
@@ -31,7 +31,7 @@ class OptimizerCalls:
     """The calls of one frame that are not traced as Dynamo would."""
 
     def __init__(self) -> None:
-        self._entered: list[tuple[Any, Any]] = []  # a group of the running step, and what it had for `capturable`
+        self._entered: list[tuple[Any, Any, Any]] = []  # a running group's items, its key `capturable`, and the value
         self._stepped: set[tuple[Any, int]] = set()  # a graph, and the identity of a group that it updates
 
     def trace(self, tracer: Any, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -40,7 +40,7 @@ class OptimizerCalls:
         if function is None:
             return None
         if function in _WITHOUT_READING and owner is not None:
-            return UserFunctionVariable(_WITHOUT_READING[function]).call_function(tracer, [owner, *args], kwargs)
+            return follow(tracer, _WITHOUT_READING[function], [owner, *args], kwargs)
         instance = owner.value if isinstance(owner, UserDefinedObjectVariable) else None
         is_ordinary_optimizer = isinstance(instance, Optimizer) and not isinstance(owner, OptimizerVariable)
         if function is torch._dynamo.graph_break and tracer.f_code.co_name == "_use_grad":
@@ -49,9 +49,9 @@ class OptimizerCalls:
             if not is_ordinary_optimizer:
                 refuse("the optimizer's closure calls backward()")
             self._enter_group(tracer, owner, function, args[0])
-            return UserFunctionVariable(function).call_function(tracer, [owner, *args], kwargs)
+            return follow(tracer, function, [owner, *args], kwargs)
         if (scheduled := _optimizer_behind(tracer, function)) and _has_backward(tracer):
-            return UserFunctionVariable(_scheduled_step).call_function(tracer, [scheduled, *args], kwargs)
+            return follow(tracer, _scheduled_step, [scheduled, *args], kwargs)
         return None
 
     def _enter_group(self, tracer: Any, optimizer: Any, init_group: Callable[..., Any], group: Any) -> None:
@@ -78,12 +78,12 @@ class OptimizerCalls:
 
 
 def _function_and_owner(callee: Any) -> tuple[Any, Any]:
-    """The Python function that Dynamo's variable stands for, without torch's request not to trace it, and its `self`."""
+    """The Python function that Dynamo's variable stands for, and its `self`."""
     known = vars(callee.realize())
     function = known.get("fn") or known.get("wrapper_obj") or known.get("value")
     if not inspect.isfunction(function):
         return None, None
-    if function.__name__ == "_init_group":
+    if function.__name__ == "_init_group":  # which torch wraps, so that it is not traced
         function = inspect.unwrap(function)
     owner = known.get("obj")
     return function, owner and owner.realize()

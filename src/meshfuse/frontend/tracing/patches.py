@@ -58,8 +58,10 @@ def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
         return backward.trace_backward(tracer, loss, *args, **kwargs)
 
     def call_function(tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        result = calls.trace(tracer, callee, args, kwargs)
-        return call_as_usual(tracer, callee, args, kwargs) if result is None else tracer.push(result)
+        if (result := calls.trace(tracer, callee, args, kwargs)) is None:
+            call_as_usual(tracer, callee, args, kwargs)
+        else:
+            tracer.push(result)
 
     with (
         _patched(TensorVariable, "method_backward", trace_backward),
