@@ -1,12 +1,15 @@
 """Clocks, errors and empty caches."""
 
 import contextlib
+import ctypes
 import math
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -17,6 +20,7 @@ Clock = Callable[[Call, torch.device], float]
 
 _CACHE_VARIABLES = ("MESHFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _QUEUED_CALLS = 4
+_SECONDS_BETWEEN_LOOKS = 2e-4
 _HEAD_START_CYCLES = 10_000_000  # about 5 ms
 
 
@@ -48,6 +52,42 @@ def median_seconds(calls: Mapping[str, Call], clock: Clock, device: torch.device
     """The calls take turns, so that a change in the machine's speed falls on all alike. One round is a warm-up."""
     _, *rounds = ({name: clock(call, device) for name, call in calls.items()} for _ in range(1 + samples))
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (
+        ("free_lists", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("small_blocks", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("free", ctypes.c_size_t * 2),
+    )
+
+
+def peak_cpu_bytes(call: Call) -> int:
+    """The most that `malloc` has handed out during a call, above what it had before. Another thread keeps looking."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+
+    def allocated() -> int:
+        info = mallinfo()
+        return info.in_use + info.mapped
+
+    seen, done = [allocated()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            seen.append(allocated())
+
+    with ThreadPoolExecutor(1) as watcher:
+        watcher.submit(watch)
+        try:
+            call()
+        finally:
+            done.set()
+    return max(seen) - seen[0]
 
 
 def relative_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:

@@ -28,7 +28,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tenso
     return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal).transpose(1, 2).flatten(2)
 
 
-def _next_token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+def next_token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
     return F.cross_entropy(widened(logits).flatten(0, 1), tokens.roll(-1, dims=1).flatten())
 
 
@@ -74,7 +74,7 @@ class Llama(nn.Module):
         x = self.embedding(tokens)
         for layer in self.layers:
             x = layer(x, self.cos, self.sin)
-        return _next_token_loss(self.head(self.norm(x)), tokens)
+        return next_token_loss(self.head(self.norm(x)), tokens)
 
 
 class _ClassicLayer(nn.Module):
@@ -116,7 +116,7 @@ class GPT2(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.norm(self.layers(self.embedding(tokens) + self.positions))
-        return _next_token_loss(F.linear(x, self.embedding.weight), tokens)
+        return next_token_loss(F.linear(x, self.embedding.weight), tokens)
 
 
 class Bert(nn.Module):

@@ -1,4 +1,4 @@
-"""`meshfuse bench parallel`: tensor-parallel steps on CPU ranks against DTensor + Inductor, and what `stream` gains."""
+"""`meshfuse bench parallel`: steps on CPU ranks against PyTorch's own parallelism, and what `stream` gains."""
 
 import argparse
 
@@ -7,14 +7,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfuse.bench.measure import Call, median_seconds, relative_error, wall_seconds
+from meshfuse.bench import job_steps, parallel_steps
+from meshfuse.bench.measure import Call, median_seconds, peak_cpu_bytes, relative_error, wall_seconds
 from meshfuse.bench.options import positive_integer
-from meshfuse.bench.parallel_steps import WORKLOADS, Workload
+from meshfuse.bench.parallel_steps import Workload
 from meshfuse.bench.ranks import default_group, join, over_ranks, run_on_ranks, show
 from meshfuse.collectives import BACKEND
 from meshfuse.collectives.launch import Job
 
-_ROW = "  {:<26} {:>10} {:>9} {:>8}"
+WORKLOADS = parallel_steps.WORKLOADS | job_steps.WORKLOADS
+_ROW = "  {:<26} {:>10} {:>9} {:>8} {:>11}"
 _CALLS_IN_A_SAMPLE = 3  # back to back, so that each way of running has the caches to itself
 _MOST_ERROR = 1e-4
 
@@ -43,7 +45,7 @@ def _print_tables(options: argparse.Namespace) -> bool:
     errors = []
     for name in options.only:
         torch.manual_seed(0)
-        show(f"\n{name}\n" + _ROW.format("", "time (ms)", "speed-up", "error"))
+        show(f"\n{name}\n" + _ROW.format("", "time (ms)", "speed-up", "error", "peak (MiB)"))
         errors += _print_rows(WORKLOADS[name](meshes), options.samples)
     return max(errors) < _MOST_ERROR
 
@@ -57,8 +59,9 @@ def _print_rows(workload: Workload, samples: int) -> list[float]:
 
     medians = median_seconds(workload.steps, _seconds_per_step, torch.device("cpu"), samples)
     times = [over_ranks(median, dist.ReduceOp.MAX) for median in medians.values()]
-    for name, seconds, error in zip(workload.steps, times, errors):
-        show(_ROW.format(name, f"{seconds * 1e3:.2f}", f"{times[0] / seconds:.2f}x", f"{error:.0e}"))
+    for (name, step), seconds, error in zip(workload.steps.items(), times, errors):
+        peak = over_ranks(peak_cpu_bytes(step), dist.ReduceOp.MAX) / 2**20
+        show(_ROW.format(name, f"{seconds * 1e3:.2f}", f"{times[0] / seconds:.2f}x", f"{error:.0e}", f"{peak:.1f}"))
     return errors
 
 

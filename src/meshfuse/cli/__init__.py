@@ -24,7 +24,7 @@ COMMANDS = {
     "bench decode": ("bench.decode", "time one decoding step of a Llama, with plain, int8 and int4 weights"),
     "bench chart": ("bench.chart", "draw a benchmark's JSON as an SVG"),
     "bench collectives": ("bench.collectives", "time and check collectives"),
-    "bench parallel": ("bench.parallel", "time tensor-parallel steps against DTensor, and what `stream` gains"),
+    "bench parallel": ("bench.parallel", "time sharded steps against DTensor, FSDP2 and 1F1B, and what `stream` gains"),
     "bench nvfuser": ("bench.nvfuser", "time the host's part in a repeated `execute`, beside a `jit` call"),
 }
 
