@@ -79,9 +79,5 @@ class Compiler:
             for position in self.donated:
                 placeholders[position].meta["is_donated"] = True
         self.backward = CompiledBackward(module, replay, self.settings.build, self.settings.reject_double_backward)
-        return backward_entry(self.backward)
-
-
-def backward_entry(backward: CompiledBackward) -> Runner:
-    """`loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code."""
-    return boxed(untraced(backward.run))
+        # `loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code.
+        return boxed(untraced(self.backward.run))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshfuse.frontend.calling.compiled_graph import CompiledBackward
-from meshfuse.frontend.calling.compiler import Compilation, backward_entry
+from meshfuse.frontend.calling.compiler import Compilation
 from meshfuse.frontend.torch_internals import (
     autocast_disabled,
     autograd_step,
@@ -17,6 +17,7 @@ from meshfuse.frontend.torch_internals import (
     view_base,
 )
 from meshfuse.frontend.tracing.convention import Convention, Runner
+from meshfuse.frontend.tracing.dynamo import untraced
 
 
 def can_run(compilation: Compilation, inputs: Sequence[Any]) -> bool:
@@ -101,7 +102,6 @@ def counting_writes(run: Runner, written: Sequence[int]) -> Runner:
 def _with_autograd(
     forward: Runner, backward: CompiledBackward, convention: Convention, requires_grad: list[bool]
 ) -> Runner:
-    run_backward = backward_entry(backward)
     differentiable, count = convention.differentiable, convention.results
     constant = [position for position in range(count) if position not in differentiable]
     # Autograd would otherwise walk into the history of an argument that gets no gradient, which may be freed.
@@ -124,10 +124,11 @@ def _with_autograd(
             return tuple(results)
 
         @staticmethod
+        @untraced  # `loss.backward()` may be called where Dynamo is watching
         def backward(context: Any, *tangents: Any) -> tuple[Any, ...]:
             args = [*context.sizes, *context.saved_tensors, *[tangents[position] for position in differentiable]]
             context.maybe_clear_saved_tensors()  # so that the program frees each after its last use
-            return tuple(run_backward(args))
+            return tuple(backward.run(args))
 
     return applying(Fused, detached)
 

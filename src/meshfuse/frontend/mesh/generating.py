@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
 
 from meshfuse.frontend.mesh.distribute import from_first_rank
 from meshfuse.frontend.mesh.meshes import sharding_error
@@ -33,6 +32,8 @@ def mesh_of(model: nn.Module) -> DeviceMesh | None:
 @contextlib.contextmanager
 def ranks_in_step(mesh: DeviceMesh) -> Iterator[None]:
     """Within this, all ranks sample the first rank's tokens, and plain indices can reorder a sharded cache."""
+    from torch.distributed.tensor.experimental import implicit_replication  # importing it is slow
+
     generator: Any = torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
     own = generator.get_rng_state()
     first = from_first_rank(own, mesh).cpu()

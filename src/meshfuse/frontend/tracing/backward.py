@@ -74,8 +74,34 @@ def is_accumulator(node: Any) -> bool:
     return node.name() == "torch::autograd::AccumulateGrad"
 
 
+class TrainedLeaves:
+    """The leaves that have got a gradient in one frame's trace.
+
+    After `p -= step`, Dynamo has a new variable for `p`, which would know nothing of `p.grad`.
+    """
+
+    def __init__(self) -> None:
+        self._variables: dict[int, Any] = {}  # by the identity of the example
+        self._examples: list[torch.Tensor] = []  # kept, so that none of those identities is used again
+
+    def add(self, variable: Any) -> None:
+        self._examples.append(_example(variable))
+        self._variables[id(self._examples[-1])] = variable
+
+    def original_of(self, variable: Any) -> Any:
+        if not self._variables or type(variable) is not TensorVariable:
+            return variable
+        return self._variables.get(id(variable.as_proxy().node.meta.get("example_value")), variable)
+
+
 def trace_backward(
-    tracer: Any, loss: Any, gradient: Any = None, retain_graph: Any = None, create_graph: Any = None, inputs: Any = None
+    tracer: Any,
+    trained: TrainedLeaves,
+    loss: Any,
+    gradient: Any = None,
+    retain_graph: Any = None,
+    create_graph: Any = None,
+    inputs: Any = None,
 ) -> Any:
     """The arguments and the result are Dynamo's variables."""
     seed, inputs = (None if _is_none(each) else each for each in (gradient, inputs))
@@ -97,6 +123,7 @@ def trace_backward(
     call = tracer.output.create_proxy("call_function", gradients, (*operands, retains), {})
     call.node.meta["freed"] = _Nodes(() if retains else (node for node in nodes if not is_accumulator(node)))
     for leaf, found in zip(used, wrap_fx_proxy(tracer, call).items):  # type: ignore[attr-defined]
+        trained.add(leaf.variable)
         follow(tracer, _accumulate, [leaf.variable, found], {})
     return ConstantVariable.create(None)
 

@@ -14,6 +14,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.adam import adam
+from torch.optim.optimizer import _get_value
 
 from meshfuse.frontend.torch_internals import plainly
 from meshfuse.frontend.tracing.backward import backward_calls, follow, refuse
@@ -41,23 +43,25 @@ class OptimizerCalls:
             return None
         if function in _WITHOUT_READING and owner is not None:
             return follow(tracer, _WITHOUT_READING[function], [owner, *args], kwargs)
-        instance = owner.value if isinstance(owner, UserDefinedObjectVariable) else None
-        is_ordinary_optimizer = isinstance(instance, Optimizer) and not isinstance(owner, OptimizerVariable)
+        if function is adam and _can_be_plain(tracer, args[0], kwargs):
+            no = ConstantVariable.create(False)
+            return follow(tracer, inspect.unwrap(adam), args, kwargs | {"capturable": no, "foreach": no})
+        if function is _get_value and tracer.f_code.co_name == "_single_tensor_adam":
+            return follow(tracer, _as_double, args, kwargs)
+        if not backward_calls(tracer.output.graph):
+            return None
         if function is torch._dynamo.graph_break and tracer.f_code.co_name == "_use_grad":
-            return self._leave_groups() if _has_backward(tracer) else None
-        if function.__name__ == "_init_group" and isinstance(instance, Optimizer) and _has_backward(tracer):
-            if not is_ordinary_optimizer:
-                refuse("the optimizer's closure calls backward()")
-            self._enter_group(tracer, owner, function, args[0])
-            return follow(tracer, function, [owner, *args], kwargs)
-        if (scheduled := _optimizer_behind(tracer, function)) and _has_backward(tracer):
+            return self._leave_groups()
+        if function.__name__ == "_init_group" and isinstance(getattr(owner, "value", None), Optimizer):
+            init_group = inspect.unwrap(function)  # torch wraps it, so that it is not traced
+            self._enter_group(tracer, owner, init_group, args[0].realize())
+            return follow(tracer, init_group, [owner, *args], kwargs)
+        if scheduled := _optimizer_behind(tracer, function):
             return follow(tracer, _scheduled_step, [scheduled, *args], kwargs)
         return None
 
     def _enter_group(self, tracer: Any, optimizer: Any, init_group: Callable[..., Any], group: Any) -> None:
-        real = next(
-            (each for each in optimizer.value.param_groups if _variable_of(tracer, each) is group.realize()), None
-        )
+        real = next((each for each in optimizer.value.param_groups if _variable_of(tracer, each) is group), None)
         if real is None or (tracer.output.graph, id(real)) in self._stepped:
             refuse("the optimizer takes a second step")
         self._stepped.add((tracer.output.graph, id(real)))
@@ -65,7 +69,7 @@ class OptimizerCalls:
             trained = [parameter for parameter in real["params"] if _has_gradient(tracer, parameter)]
             _make_state(optimizer.value, init_group, real, trained)
         if "capturable" in real:  # its code then keeps the count of steps in tensors
-            items = group.realize().items
+            items = group.items
             key = next(key for key in items if key.vt.as_python_constant() == "capturable")
             self._entered.append((items, key, items[key]))
             items[key] = ConstantVariable.create(True)
@@ -83,8 +87,6 @@ def _function_and_owner(callee: Any) -> tuple[Any, Any]:
     function = known.get("fn") or known.get("wrapper_obj") or known.get("value")
     if not inspect.isfunction(function):
         return None, None
-    if function.__name__ == "_init_group":  # which torch wraps, so that it is not traced
-        function = inspect.unwrap(function)
     owner = known.get("obj")
     return function, owner and owner.realize()
 
@@ -102,8 +104,20 @@ def _scheduled_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return type(optimizer).step(optimizer, *args, **kwargs)
 
 
-def _has_backward(tracer: Any) -> bool:
-    return bool(backward_calls(tracer.output.graph))
+def _can_be_plain(tracer: Any, parameters: Any, options: dict[str, Any]) -> bool:
+    """Whether to trace the form of Adam that has eager's numbers.
+
+    The one for `capturable` corrects the bias in float32, and makes NaN of a zero gradient when the rate is zero.
+    """
+    given = {name: options[name].as_python_constant() for name in options.keys() & {"fused", "foreach"}}
+    if given.get("fused"):
+        return False
+    is_on_cpu = all(parameter.device.type == "cpu" for parameter in parameters.items)
+    return bool(backward_calls(tracer.output.graph)) or (is_on_cpu and not given.get("foreach"))
+
+
+def _as_double(count: Any) -> Any:
+    return count.double() if isinstance(count, torch.Tensor) else count
 
 
 def _variable_of(tracer: Any, real: Any) -> Any:

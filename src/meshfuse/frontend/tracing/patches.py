@@ -51,11 +51,12 @@ def jit_patches() -> Iterator[None]:
 @contextlib.contextmanager
 def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
     """Dynamo breaks the graph at `backward()`, and twice around an optimizer's step."""
-    call_as_usual, calls = InstructionTranslatorBase.call_function, optimizers.OptimizerCalls()
+    call_as_usual, push_as_usual = InstructionTranslatorBase.call_function, InstructionTranslatorBase.push
+    calls, trained = optimizers.OptimizerCalls(), backward.TrainedLeaves()
 
     def trace_backward(loss: TensorVariable, tracer: Any, *args: Any, **kwargs: Any) -> Any:
         on_backward()
-        return backward.trace_backward(tracer, loss, *args, **kwargs)
+        return backward.trace_backward(tracer, trained, loss, *args, **kwargs)
 
     def call_function(tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
         if (result := calls.trace(tracer, callee, args, kwargs)) is None:
@@ -63,9 +64,13 @@ def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
         else:
             tracer.push(result)
 
+    def push(tracer: Any, value: Any) -> None:
+        push_as_usual(tracer, trained.original_of(value))
+
     with (
         _patched(TensorVariable, "method_backward", trace_backward),
         _patched(InstructionTranslatorBase, "call_function", call_function),
+        _patched(InstructionTranslatorBase, "push", push),
         _patched(variable_builder, "OptimizerVariable", functools.partial(optimizers.variable_for, frame=frame)),
     ):
         yield
