@@ -43,6 +43,7 @@ from meshfuse.sharding.joint import Constraints, JointGraph
 from meshfuse.sharding.partition import LocalGraphs, partition
 from meshfuse.sharding.plan import Plan as ShardingPlan
 from meshfuse.sharding.propagate import propagate
+from meshfuse.sharding.regather import gather_again
 from meshfuse.streams import chunk_losses, form_stream_loops
 from meshfuse.support import progress
 from meshfuse.targets.target import Targets
@@ -102,6 +103,7 @@ def plan_sharding(
     forward = prepared(forward)
     joint = join(forward, backward and prepared(backward))
     constraints = constrain(joint)
+    joint = passes.run(gather_again, joint, constraints)
     plan = passes.run(propagate, joint, constraints)
     return Sharded(forward, joint, constraints, plan)
 

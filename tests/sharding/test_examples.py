@@ -11,9 +11,13 @@ from ranks import on_ranks
 ROOT = Path(__file__).parents[2]
 
 
-def train_llama(mesh):
+def train_llama(mesh, job="tensor"):
     pytest.importorskip("transformers")
-    losses, expected = runpy.run_path(str(ROOT / "examples" / "llama.py"))["compare"](mesh, steps=3)
+    example = runpy.run_path(str(ROOT / "examples" / "llama.py"))
+    losses, expected = example["compare"](mesh, 3, example["JOBS"][job])
+    if job == "pipeline" and mesh.get_rank() == 0:
+        assert losses == [[]] * 3
+        return
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
     assert losses[-1] < 0.95 * losses[0]
 
@@ -21,6 +25,13 @@ def train_llama(mesh):
 @on_ranks(most=2, backends=["meshfuse"], devices=["cpu", "cuda"], seconds=300)
 def test_llama_trains_on_two_ranks(world):
     train_llama(world.mesh(1, 2))
+
+
+@pytest.mark.gpu
+@on_ranks(most=2, devices=["cuda"], seconds=300)
+@pytest.mark.parametrize("job", ["fully-sharded", "context", "experts", "pipeline"])
+def test_each_job_on_a_gpu(world, job):
+    train_llama(world.mesh(1, 2), job)
 
 
 @on_ranks(least=4, most=4, seconds=300)

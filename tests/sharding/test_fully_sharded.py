@@ -58,6 +58,31 @@ def test_small_parameters_share_buckets_and_weights_are_gathered_just_ahead(worl
     assert len(re.findall(r"all_gather_\d+\.start", report.host_program)) >= 4  # and are waited for later
 
 
+@on_ranks(most=2, devices=["cpu", "cuda"])
+def test_a_whole_step_gathers_again_for_its_backward(world, monkeypatch):
+    monkeypatch.setattr(schedule, "_SMALLEST_BUCKET", 0)
+    mesh, reference, x = world.mesh(), stack(world, 12, 32), torch.randn(240, 32).to(world.device)
+    model = mf.distribute(copy.deepcopy(reference), mesh, {"*": [mf.FullyShard()]})
+
+    def stepper(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    report, _ = report_and_result(mf.jit(stepper(model)), place(x, mesh, [Shard(0)]))
+    stepper(reference)(x)
+    for ours, eagers in zip(model.parameters(), reference.parameters()):
+        assert_holds(ours.detach(), eagers.detach())
+    gathered = sum(each.nbytes for each in report.collectives if each.kind == "all_gather")
+    assert 1.5 < gathered / sum(parameter.nbytes for parameter in reference.parameters()) < 2.2
+    assert most_gathered_ahead(report) <= 4 and kinds(report).count("reduce_scatter") <= 10
+
+
 @on_ranks(most=2)
 def test_a_weight_is_gathered_although_the_batch_is_smaller_or_replicated(world):
     mesh, reference = world.mesh(), stack(world, 1, 64)

@@ -1,4 +1,4 @@
-"""The whole training steps of `bench parallel`, each beside PyTorch's own way of running it. A step returns its loss."""
+"""The whole training steps of `bench parallel`, each beside PyTorch's own way of running it."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -57,7 +57,8 @@ def fully_sharded_train(meshes: Meshes) -> Workload:
     for layer in theirs.layers:
         layer.compile()
         fully_shard(layer, mesh=gloo)
-    compiled = torch.compile(fully_shard(theirs, mesh=gloo))
+    fully_shard(theirs, mesh=gloo)
+    compiled = torch.compile(theirs)
     their_step = _training(theirs.parameters(), _backward_of(lambda: compiled(own_tokens)))
     steps = {"FSDP2 + Inductor, Gloo": lambda: _summed(their_step()) / gloo.size()}
 

@@ -168,13 +168,13 @@ class RoutedChannel:
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
 
-    def run(self, result: Tensor, operand: Tensor, rows: Tensor) -> None:
-        self._for_call(operand, rows).run(result, operand)
+    def run(self, *tensors: Tensor) -> None:
+        self._for_call(*tensors).run(*tensors[:2])
 
-    def start(self, result: Tensor, operand: Tensor, rows: Tensor) -> dist.Work:
-        return self._for_call(operand, rows).start(result, operand)
+    def start(self, *tensors: Tensor) -> dist.Work:
+        return self._for_call(*tensors).start(*tensors[:2])
 
-    def _for_call(self, operand: Tensor, rows: Tensor) -> GroupChannel:
+    def _for_call(self, result: Tensor, operand: Tensor, rows: Tensor) -> GroupChannel:
         leaving, arriving = (rows * operand.size(1)).tolist()
         return GroupChannel(replace(self._collective, counts=(tuple(arriving), tuple(leaving))))
 

@@ -49,7 +49,7 @@ def _simplified(builder: Builder, node: Node, inputs: list[Node]) -> Node | None
 
 
 def _without_its_seed(builder: Builder, operand: Node) -> Node:
-    """Without dropout, nothing reads the seed that a GPU's attention returns. It would keep both calls out of a loop."""
+    """Without dropout, nothing reads the seed that attention returns. It would keep both calls out of a loop."""
     is_from_attention = isinstance(operand.op, Result) and isinstance(operand.inputs[0].op, Attention)
     if not is_from_attention or operand.type is None or len(operand.shape) > 1:
         return operand

@@ -44,7 +44,7 @@ def one_forward_one_backward(chunk: Chunk, extent: int, chunks: int, lag: int) -
     """Runs a stage of a pipeline: each chunk's forward, and then the backward of the one `lag` before it.
 
     A chunk yields three times, which leaves four parts: the forward, its sends, the backward's receives, and the
-    backward. The earlier chunk's receives go before the later one's sends, because the next stage has them in that order.
+    backward. The earlier chunk's receives go before the later one's sends, as they do in the next stage.
     """
     count, started = min(chunks, extent), deque[Iterator[None]]()
     for number in range(count + lag):

@@ -3,6 +3,7 @@
 placement.py       meshes, and what each rank holds of a tensor
 joint.py           the forward and the backward as one graph
 arg_reductions.py  argmax in a form that can be cut
+regather.py        a fully sharded weight's second gather, in a whole step
 propagate.py       decides where every value lives, and writes that down as plan.py's data
   stages.py        which stage of a pipeline runs each op
   stripes.py       a sharded sequence in the form that balances causal attention

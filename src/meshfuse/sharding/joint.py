@@ -20,7 +20,7 @@ class Annotation(Op):
 
 @dataclass(frozen=True)
 class Saved(Op):
-    """In the backward: its input, which is a node of the forward."""
+    """Its input, as it was kept since the forward. Only in a whole step are the two in one graph."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Carries a `stream` across the stages of a pipeline, where its chunks are the microbatches.
 
 Each rank makes its own loop, and sees only its own stage. So whether a transfer is made in chunks is settled here, on
-the whole graph. That takes one loop that spans the stages. Whatever else passes between them does so before or after it.
+the whole graph. That takes one loop that spans the stages. All else passes between them before or after it.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ def plan_pipeline(graph: Graph, plan: Plan, rank: int) -> Pipeline | None:
     streamed = spread(operations)
     units = schedule(operations, streamed)
     loops = [unit for unit in units if isinstance(unit, Members)]
-    if len(loops) != 1 or not isinstance(loops[0].chunking.chunks, int):
+    if len(loops) != 1 or not isinstance(chunks := loops[0].chunking.chunks, int):
         return None
     (loop,), place = loops, units.index(loops[0])
     steps = {step.operation.node: step for step in plan.forward.steps}
@@ -52,7 +52,7 @@ def plan_pipeline(graph: Graph, plan: Plan, rank: int) -> Pipeline | None:
     stages = list(dict.fromkeys(mesh for route in routes for mesh in route))
     lag = next((lag for mesh, lag in _lags(routes, stages).items() if rank in mesh.ranks), 0)
     transfers = {
-        move: Microbatched(cut, loop.chunking.chunks, stages.index(source) < stages.index(target), lag)
+        move: Microbatched(cut, chunks, stages.index(source) < stages.index(target), lag)
         for move, cut, (source, target) in zip(chunked, filter(None, cuts), routes)
     }
     ahead = [Bucket([move]) for move in crossing if move[0] not in made_inside]

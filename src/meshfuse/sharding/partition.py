@@ -100,12 +100,13 @@ class _LocalGraph:
 
     def run(self, steps: Sequence[Step], plain_inputs: Collection[Node] = (), zeroed: Collection[Node] = ()) -> None:
         """Plain inputs are no pieces, and come with the strides that they were traced with."""
+        is_a_step = bool(self._graph.updates) and any(isinstance(x.op, Annotation) for x in self._graph.nodes)
         is_forward = self._outputs is self._plan.forward.outputs
         if is_forward and (pipeline := plan_pipeline(self._graph, self._plan, self._rank)):
             ordered, self._forms.microbatched = pipeline.order, pipeline.transfers
             self._ranks_are_alike = True  # those of one stage, which are all that share a collective
         else:
-            ordered = schedule(steps, self._plan, self._uses, trains=not is_forward or bool(self._graph.updates))
+            ordered = schedule(steps, self._plan, self._uses, trains=not is_forward or is_a_step)
         self._forms.expect(each for each in ordered if isinstance(each, Bucket))
         for step in ordered:
             if isinstance(step, Bucket):
@@ -181,7 +182,7 @@ class _LocalGraph:
         operands = [self._forms.get(node, step.operand(number)) for number, node in enumerate(operation.operands)]
         if self._rank not in step.mesh.ranks:
             return [None] * len(operation.results)
-        if isinstance(operation.op, Annotation):
+        if isinstance(operation.op, Annotation | Saved):
             return operands
         if isinstance(operation.op, Stream):
             operation = replace(operation, op=replace(operation.op, ranks_are_alike=self._ranks_are_alike))

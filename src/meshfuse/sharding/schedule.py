@@ -15,7 +15,7 @@ from meshfuse.graph.combiners import SUM
 from meshfuse.graph.factors import Cut
 from meshfuse.graph.ir import Compound, Input, Node, Role, Stream
 from meshfuse.sharding.costs import size_in_bytes
-from meshfuse.sharding.joint import Annotation, Saved, argument_behind
+from meshfuse.sharding.joint import Annotation, argument_behind
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Bucket, Move, Plan, Step
 from meshfuse.sharding.wide_terms import has_wide_terms
@@ -46,7 +46,7 @@ def _moves_of(step: Step) -> list[Move]:
 
 def _restates(step: Step) -> bool:
     node = step.operation.node
-    return bool(node.inputs) and not isinstance(node.op, Saved) and argument_behind(node) is not None
+    return bool(node.inputs) and argument_behind(node) is not None
 
 
 def _with_offsets_first(steps: Sequence[Step], plan: Plan) -> Sequence[Step]:
@@ -100,14 +100,14 @@ def _gathers_a_weight(move: Move, user: Step, plan: Plan) -> bool:
 
 
 def _final_reductions(steps: Sequence[Step], plan: Plan, uses: Mapping[Node, Sequence[Sharding]]) -> list[Move]:
-    """The sums that no matmul or the like waits for, and that the user has not placed."""
+    """The sums that no matmul or the like waits for. The gradient of an annotation is sent on its own."""
     if any(isinstance(step.operation.op, Stream) for step in steps):
         return []  # a bucket cannot be cut into chunks
     urgent: set[Node] = set()
     for step in reversed(steps):
         op = step.operation.op
         is_heavy = isinstance(op, Compound) and op.role is Role.LIBRARY
-        if is_heavy or isinstance(op, Annotation) or not urgent.isdisjoint(step.operation.results):
+        if is_heavy or (isinstance(op, Annotation) and op.is_gradient) or not urgent.isdisjoint(step.operation.results):
             urgent.update(step.operation.operands)
     return [
         (node, uses[node][0])

@@ -1,7 +1,7 @@
 """Deals a sharded sequence out in stripes, so that causal attention gives every rank about as much work.
 
 With one half of the tokens each, the second rank would have three quarters of it. DTensor cannot describe stripes, so
-a sequence takes that form as it enters the program, where it is often only its tokens' numbers, and leaves it at the end.
+a sequence takes that form as it enters the program, often as its tokens' numbers alone, and leaves it at the end.
 """
 
 from meshfuse.graph.factors import Cut
@@ -61,14 +61,11 @@ def _sources_of_the_cut(last: Step, axis: int, steps: dict[Node, Step], seen: se
 
 def unstriped(sharding: Sharding, stripes: dict[Node, Sharding], result: Node) -> Sharding:
     """With each striped cut as the plain one of its dim, which is how a result leaves the program."""
-    for axis, (share, ranks) in enumerate(zip(sharding.shares, sharding.mesh.shape)):
-        has_stripes = any(
-            each.mesh == sharding.mesh and isinstance(each.shares[axis], Cut) for each in stripes.values()
-        )
-        is_alone = (
-            isinstance(share, Cut) and sum(isinstance(x, Cut) and x.dim == share.dim for x in sharding.shares) == 1
-        )
-        if has_stripes and is_alone and isinstance(share, Cut) and isinstance(result.shape[share.dim], int):
-            if share.extent == ranks:
-                sharding = sharding.but(axis, Cut(share.dim, 1, ranks))
+    on_its_mesh = [each for each in stripes.values() if each.mesh == sharding.mesh]
+    cut_dims = [share.dim for share in sharding.shares if isinstance(share, Cut)]
+    for axis, (cut, ranks) in enumerate(zip(sharding.shares, sharding.mesh.shape)):
+        if not isinstance(cut, Cut) or not any(isinstance(each.shares[axis], Cut) for each in on_its_mesh):
+            continue
+        if cut.extent == ranks and cut_dims.count(cut.dim) == 1 and isinstance(result.shape[cut.dim], int):
+            sharding = sharding.but(axis, Cut(cut.dim, 1, ranks))
     return sharding

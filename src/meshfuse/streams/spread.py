@@ -13,6 +13,7 @@ from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.collective import Collective, Microbatched, collective_of
 from meshfuse.graph.ops.query_pieces import TOKENS
 from meshfuse.graph.symbolic import Size, exact_quotient, hint
+from meshfuse.streams.heights import is_as_large
 from meshfuse.streams.products import can_carry
 
 _BACKWARDS, _FORWARDS = 0, 1
@@ -97,7 +98,7 @@ def _totals_to_make_first(operations: Operations, streamed: dict[Operation, Stre
         if isinstance(total.op, Reduce) and not isinstance(how.split.results[0], Cut) and total.node in feeds_chunks:
             makers = _streamed_makers(operations, total, streamed)
             is_plain = not any(isinstance(each.op, Compound) for each in makers)
-            if is_plain and all(hint(each.node.numel) <= hint(total.operands[0].numel) for each in makers):
+            if is_plain and all(is_as_large(hint(total.operands[0].numel), hint(each.node.numel)) for each in makers):
                 early |= {each for each in makers if not isinstance(each.op, Stream)}
     return early
 
@@ -136,10 +137,10 @@ def _spread_from(operations: Operations, seeds: dict[Operation, Cut]) -> dict[Op
     for seed, cut in seeds.items():
         asked = seed.op if isinstance(seed.op, Stream) else microbatched(seed)
         assert asked is not None
-        split = Split((cut,) * len(seed.operands), (cut,) * len(seed.results))
+        first = Split((cut,) * len(seed.operands), (cut,) * len(seed.results))
         ranks_are_alike = not isinstance(asked, Stream) or asked.ranks_are_alike
         offers.append(
-            (0, _BACKWARDS, next(arrivals), seed, ranks_are_alike, Streamed(Chunking(cut.extent, asked.chunks), split))
+            (0, _BACKWARDS, next(arrivals), seed, ranks_are_alike, Streamed(Chunking(cut.extent, asked.chunks), first))
         )
 
     while offers:
