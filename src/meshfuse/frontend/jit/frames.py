@@ -120,7 +120,7 @@ class _Tracer:
             while True:
                 recorded = Recording(names)
                 try:
-                    with _settings(attempt, recorded, frame):
+                    with _settings(attempt, recorded), self._steps(attempt, recorded, frame):
                         result = self._convert(frame, traces, *args, **kwargs)
                 except Exception as failure:
                     ours = recorded.error or _our_error_in(failure)
@@ -142,14 +142,18 @@ class _Tracer:
                     dynamo.call_graphs_directly(result.guarded_code.code, frame.f_globals)
                 return result
 
+    def _steps(self, attempt: _Attempt, recorded: Recording, frame: Any) -> contextlib.AbstractContextManager[None]:
+        if not attempt.whole_step:
+            return contextlib.nullcontext()
+        return whole_steps(frame, recorded.note_backward, will_run=not self._whole)
+
 
 @contextlib.contextmanager
-def _settings(attempt: _Attempt, recorded: Recording, frame: Any) -> Iterator[None]:
+def _settings(attempt: _Attempt, recorded: Recording) -> Iterator[None]:
     global_shapes = dtensors_shown_as(recorded.stand_in) if attempt.global_shapes else contextlib.nullcontext()
     indices = scalar_indices_stay_unread() if attempt.reads_values else contextlib.nullcontext()
-    steps = whole_steps(frame, recorded.note_backward) if attempt.whole_step else contextlib.nullcontext()
     config = dynamo.config.patch(_CONFIG | attempt.config())
-    with config, jit_patches(), global_shapes, indices, steps, dynamo.quietly(), recording(recorded):
+    with config, jit_patches(), global_shapes, indices, dynamo.quietly(), recording(recorded):
         yield
 
 

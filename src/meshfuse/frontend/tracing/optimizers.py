@@ -4,8 +4,9 @@ PyTorch breaks the graph around `zero_grad` and `step`, and has Dynamo read the 
 exist yet. Here an optimizer is an ordinary object, whose methods are followed like any others.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +36,18 @@ class OptimizerCalls:
     def __init__(self) -> None:
         self._entered: list[tuple[Any, Any, Any]] = []  # a running group's items, its key `capturable`, and the value
         self._stepped: set[tuple[Any, int]] = set()  # a graph, and the identity of a group that it updates
+        self._new_state: list[tuple[Optimizer, torch.Tensor]] = []
+
+    @contextlib.contextmanager
+    def keeping_new_state(self, will_run: bool) -> Iterator[None]:
+        """Trace within this. The state that was made for a step goes again unless the step is to run."""
+        is_kept = False
+        try:
+            yield
+            is_kept = will_run
+        finally:
+            for optimizer, parameter in () if is_kept else self._new_state:
+                optimizer.state.pop(parameter, None)
 
     def trace(self, tracer: Any, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of the call, or None to leave it to Dynamo."""
@@ -66,13 +79,19 @@ class OptimizerCalls:
             refuse("the optimizer takes a second step")
         self._stepped.add((tracer.output.graph, id(real)))
         if optimizer.value.state not in tracer.output.side_effects:
-            trained = [parameter for parameter in real["params"] if _has_gradient(tracer, parameter)]
-            _make_state(optimizer.value, init_group, real, trained)
+            self._prepare_state(tracer, optimizer.value, init_group)
         if "capturable" in real:  # its code then keeps the count of steps in tensors
             items = group.items
             key = next(key for key in items if key.vt.as_python_constant() == "capturable")
             self._entered.append((items, key, items[key]))
             items[key] = ConstantVariable.create(True)
+
+    def _prepare_state(self, tracer: Any, optimizer: Optimizer, init_group: Callable[..., Any]) -> None:
+        """For all groups at once, since it must not change after Dynamo has looked at it."""
+        for group in optimizer.param_groups:
+            trained = [parameter for parameter in group["params"] if _has_gradient(tracer, parameter)]
+            self._new_state += [(optimizer, parameter) for parameter in trained if not optimizer.state.get(parameter)]
+            _make_state(optimizer, init_group, group, trained)
 
     def _leave_groups(self) -> Any:
         while self._entered:

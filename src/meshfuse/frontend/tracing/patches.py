@@ -49,14 +49,17 @@ def jit_patches() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
+def whole_steps(frame: Any, on_backward: Callable[[], None], will_run: bool) -> Iterator[None]:
     """Dynamo breaks the graph at `backward()`, and twice around an optimizer's step."""
     call_as_usual, push_as_usual = InstructionTranslatorBase.call_function, InstructionTranslatorBase.push
+    method_as_usual = TensorVariable.call_method
     calls, trained = optimizers.OptimizerCalls(), backward.TrainedLeaves()
 
-    def trace_backward(loss: TensorVariable, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_method(tensor: TensorVariable, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name != "backward" or type(tensor) is not TensorVariable:
+            return method_as_usual(tensor, tracer, name, args, kwargs)
         on_backward()
-        return backward.trace_backward(tracer, trained, loss, *args, **kwargs)
+        return backward.trace_backward(tracer, trained, tensor, *args, **kwargs)
 
     def call_function(tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
         if (result := calls.trace(tracer, callee, args, kwargs)) is None:
@@ -68,10 +71,11 @@ def whole_steps(frame: Any, on_backward: Callable[[], None]) -> Iterator[None]:
         push_as_usual(tracer, trained.original_of(value))
 
     with (
-        _patched(TensorVariable, "method_backward", trace_backward),
+        _patched(TensorVariable, "call_method", call_method),
         _patched(InstructionTranslatorBase, "call_function", call_function),
         _patched(InstructionTranslatorBase, "push", push),
         _patched(variable_builder, "OptimizerVariable", functools.partial(optimizers.variable_for, frame=frame)),
+        calls.keeping_new_state(will_run),
     ):
         yield
 
