@@ -15,6 +15,7 @@ from harness import compilations, report_and_result
 from on_mesh import assert_holds, kinds, place, whole
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import meshfuse as mf
@@ -32,6 +33,7 @@ class Block(nn.Module):
     def initialise(self):
         for layer in self.children():
             layer.reset_parameters()
+        nn.init.trunc_normal_(self.table.weight, mean=1.0, std=0.5, a=0.5, b=3.0)
         self.scale.fill_(1)
 
 
@@ -71,6 +73,20 @@ def test_a_step_is_one_graph_whose_gradients_are_placed_like_their_parameters(wo
 
 
 @on_ranks(most=2)
+def test_a_rank_outside_the_losss_mesh_holds_none_of_it(world):
+    mesh = DeviceMesh("cpu", [1])
+    weight = place(torch.ones(4, requires_grad=True), mesh, [Replicate()])
+
+    def step():
+        loss = weight.square().sum()
+        loss.backward()
+        return loss
+
+    assert_holds(report_and_result(mf.jit(step))[1], torch.tensor(4.0))
+    assert_holds(weight.grad, torch.full((4,), 2.0))
+
+
+@on_ranks(most=2)
 def test_a_plain_parameter_gets_a_plain_gradient(world):
     weight, x = torch.ones(4, requires_grad=True), torch.arange(24.0).view(6, 4)
     mf.jit(lambda x: (x * weight).sum().backward())(place(x, world.mesh(), [Shard(0)]))
@@ -94,6 +110,8 @@ def test_a_module_from_the_meta_device_holds_its_shards_alone_and_gets_one_devic
     mf.jit(reference.initialise)()
     for name, expected in reference.state_dict().items():
         assert_holds(model.state_dict()[name], expected, rtol=0, atol=0)
+    table = reference.table.weight
+    assert table.min() > 0.5 and table.max() < 3 and 1.0 < table.mean() < 1.3 and 0.3 < table.std() < 0.5
 
 
 @on_ranks(least=4, most=4)

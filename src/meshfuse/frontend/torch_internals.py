@@ -156,6 +156,11 @@ def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # its __init__ does nothing, slowly
 
 
+def alias_of(x: torch.Tensor) -> torch.Tensor:
+    """`x.detach()`, which for a DTensor would give a rank outside its mesh an element."""
+    return wrap_local(local_tensor(x), x._spec) if isinstance(x, DTensor) else x.detach()
+
+
 def plain_stand_in(x: DTensor, fixed_dims: Sequence[int]) -> torch.Tensor:
     """A fake tensor of the whole shape. Dynamo traces it as a plain one, and makes its guard accept a DTensor."""
     with plainly(), FakeTensorMode(), torch.inference_mode(False):
@@ -187,12 +192,6 @@ _native_apply = vars(torch._C._FunctionBase)["apply"]
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the microseconds that its Python wrapper spends looking for functorch."""
     return _native_apply.__get__(None, function)
-
-
-def failing_in_backward(x: torch.Tensor, message: str) -> torch.Tensor:
-    """A tensor with its memory, which requires grad, and raises when it gets a gradient."""
-    with torch.enable_grad():
-        return torch._C._functions.DelayedError(message, 1)(x.detach().requires_grad_())
 
 
 def uses_compiled_autograd() -> bool:

@@ -2,21 +2,18 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
 from meshfuse.frontend.aten import annotations
 from meshfuse.frontend.mesh.recording import Recording
-from meshfuse.frontend.torch_internals import failing_in_backward, was_written
+from meshfuse.frontend.torch_internals import alias_of, plainly, was_written
 from meshfuse.frontend.tracing.backward import NotOneStep, backward_calls, freed_by, history, is_accumulator
+from meshfuse.frontend.tracing.dynamo import untraced
 
 _INPUTS = ("placeholder", "get_attr")
-_SECOND_BACKWARD = (
-    "Trying to backward through the graph a second time: the jitted function has already called backward(). "
-    "Specify retain_graph=True there."
-)
 
 
 def detach_spent_results(module: fx.GraphModule) -> list[int]:
@@ -50,16 +47,37 @@ def _is_spent(result: torch.Tensor, freed: set[Any]) -> bool:
     return any(name.startswith("_raw_saved_") for kind in kinds for name in dir(kind))
 
 
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, leaf: torch.Tensor, results: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """The leaf is there only to make the results require grad."""
+        return tuple(map(alias_of, results))
+
+    @staticmethod
+    @untraced
+    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time: the jitted function has already called backward(). "
+            "Specify retain_graph=True there."
+        )
+
+
 def with_spent_results(run: Callable[..., Any], spent: list[int]) -> Callable[..., Any]:
     """As in eager, those results require grad, and differentiating one is an error."""
+    if not spent:
+        return run
+    with plainly():
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
 
     def call(*args: Any) -> list[Any]:
         results = list(run(*args))
-        for position in spent:
-            results[position] = failing_in_backward(results[position], _SECOND_BACKWARD)
+        with torch.enable_grad():
+            marked = _Spent.apply(leaf, [results[position] for position in spent])
+        for position, result in zip(spent, marked):
+            results[position] = result
         return results
 
-    return call if spent else run
+    return call
 
 
 def place_gradients(module: fx.GraphModule, inputs: Any, recording: Recording) -> None:

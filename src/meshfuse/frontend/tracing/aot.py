@@ -18,6 +18,7 @@ from meshfuse.frontend.tracing.backward import backward_calls
 from meshfuse.frontend.tracing.constant_masks import drop_constant_masks
 from meshfuse.frontend.tracing.convention import Convention, Runner
 from meshfuse.frontend.tracing.decompositions import decomposition_table
+from meshfuse.frontend.tracing.dynamo import never_trace
 from meshfuse.frontend.tracing.effects import remove_effect_tokens
 from meshfuse.frontend.tracing.partition import leave_whole, partition
 from meshfuse.frontend.tracing.patches import aot_autograd_patches
@@ -93,5 +94,6 @@ def boxed(run: Runner) -> Runner:
     def call(args: list[Any]) -> list[Any]:
         return run(args)
 
+    never_trace(call.__code__)  # a backward may be called where Dynamo is watching
     call._boxed_call = True  # type: ignore[attr-defined]
     return call

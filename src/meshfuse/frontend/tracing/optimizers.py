@@ -168,15 +168,17 @@ def _make_state(
         finally:
             for parameter, gradient in zip(fresh, gradients):
                 parameter.grad = gradient
-        if "capturable" in group:
-            for parameter in trained:
-                _move_to(parameter.device, optimizer.state[parameter])
+        for parameter in trained:
+            _settle(optimizer.state.get(parameter, {}), parameter.device if "capturable" in group else None)
 
 
-def _move_to(device: torch.device, state: dict[str, Any]) -> None:
+def _settle(state: dict[str, Any], device: torch.device | None) -> None:
+    """Move a parameter's state to the device, and let CUDA graphs update it where it is."""
     for name, value in state.items():
-        if isinstance(value, torch.Tensor) and value.device != device:
-            state[name] = value.to(device)
+        if isinstance(value, torch.Tensor):
+            if device and value.device != device:
+                state[name] = value.to(device)
+            torch._dynamo.mark_static_address(state[name], guard=False)
 
 
 def _zero_grad_of_optimizer(optimizer: Optimizer, set_to_none: bool = True) -> None:

@@ -20,7 +20,7 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator, Instru
 from torch._dynamo.variables import builder as variable_builder
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.constant import ConstantVariable
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.functions import UserFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._functorch._aot_autograd import graph_compile
@@ -31,7 +31,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.distributed.tensor import DTensor
 
-from meshfuse.frontend.repairs import in_place, memoized, scalar_indices, strides, windows
+from meshfuse.frontend.repairs import in_place, memoized, scalar_indices, strides, truncated_normal, windows
 from meshfuse.frontend.repairs.floats import settle_floats
 from meshfuse.frontend.tracing import backward, optimizers
 
@@ -44,7 +44,13 @@ def aot_autograd_patches() -> Iterator[None]:
 
 @contextlib.contextmanager
 def jit_patches() -> Iterator[None]:
-    with _caches_are_used(), _class_attributes_are_followed(), _globals_are_the_functions_own(), _sizes_from_data():
+    with (
+        _caches_are_used(),
+        _class_attributes_are_followed(),
+        _globals_are_the_functions_own(),
+        _sizes_from_data(),
+        _truncated_normals_draw_once(),
+    ):
         yield
 
 
@@ -90,6 +96,18 @@ def _caches_are_used() -> contextlib.AbstractContextManager[Any]:
         return memoized.trace_call(tracer, callee.wrapper_obj, [*callee.self_args(), *args], kwargs)
 
     return _patched(WrapperUserFunctionVariable, "call_function", call_function)
+
+
+def _truncated_normals_draw_once() -> contextlib.AbstractContextManager[Any]:
+    """`nn.init.trunc_normal_` has a loop that depends on data."""
+    original = UserFunctionVariable.call_function
+
+    def call_function(callee: UserFunctionVariable, tracer: Any, args: Any, kwargs: Any) -> Any:
+        if callee.fn is torch.nn.init._no_grad_trunc_normal_ and truncated_normal.applies(*args[1:], **kwargs):
+            return backward.follow(tracer, truncated_normal.fill, args, kwargs)
+        return original(callee, tracer, args, kwargs)
+
+    return _patched(UserFunctionVariable, "call_function", call_function)
 
 
 def _class_attributes_are_followed() -> contextlib.AbstractContextManager[Any]:
