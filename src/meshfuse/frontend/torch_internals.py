@@ -194,6 +194,10 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return _native_apply.__get__(None, function)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
 def uses_compiled_autograd() -> bool:
     return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
 
@@ -297,7 +301,7 @@ def tracing_state() -> tuple[Any, ...] | None:
     modes = torch.overrides._get_current_function_mode_stack()
     if any(not isinstance(mode, torch.utils._device.DeviceContext) for mode in modes):
         return None
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) or aot_config.joint_custom_pass is not None:
+    if has_saved_tensor_hooks() or aot_config.joint_custom_pass is not None:
         return None
     cuda, kinds = torch.backends.cuda, ("cpu", "cuda")
     return (

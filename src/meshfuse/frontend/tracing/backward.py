@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from meshfuse.frontend.torch_internals import FakeTensor, plainly, uses_compiled_autograd
+from meshfuse.frontend.torch_internals import FakeTensor, has_saved_tensor_hooks, plainly, uses_compiled_autograd
 
 _MOST_BACKWARDS = 16  # in one graph: each is a copy of the model, and a longer loop is quicker to compile in pieces
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -154,8 +154,8 @@ def refuse(explanation: str) -> NoReturn:
 def _check_the_graph(output: Any) -> None:
     if not output.is_root_tracer() or uses_compiled_autograd() or torch.is_anomaly_enabled():
         refuse("backward() is called inside another op, or autograd is being watched")
-    if output.side_effects.tensor_hooks or output.backward_state:
-        refuse("the function registers a hook")
+    if output.side_effects.tensor_hooks or output.backward_state or has_saved_tensor_hooks():
+        refuse("the function registers a hook, or has one for saved tensors")
     if len(backward_calls(output.graph)) >= _MOST_BACKWARDS:
         refuse("backward() is called too often")
     # Only cutting a graph into a forward and a backward makes values be computed again.
