@@ -48,7 +48,12 @@ def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `jit(fn)(*args, **kwargs)` would run. No kernel is built, and nothing is run."""
-    entry, callback = _entry_to(fn), frames.explaining()
+    return examined(fn, frames.explaining(), args, kwargs)
+
+
+def examined(fn: Callable[..., Any], callback: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+    """Traces a call without running it. `callback` comes from `frames.explaining`."""
+    entry = _entry_to(fn)
     outer = set_frame_callback(callback)
     try:
         entry(*args, **kwargs)

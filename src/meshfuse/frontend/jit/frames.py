@@ -214,13 +214,20 @@ class Explained(BaseException):
         self.report = report
 
 
+_UNEXPLAINABLE = (
+    "meshfuse.explain needs a function that it can trace as one graph: {cause}\n{line}"
+    "Explain the parts on their own, or call it with MESHFUSE_DUMP=folder for a report of each graph."
+)
+
+
 class _Explainer(_Tracer):
-    def __init__(self) -> None:
+    def __init__(self, examine: Callable[..., Report], refusal: str) -> None:
         super().__init__(self._explain, whole=True)
+        self._examine, self._refusal = examine, refusal
         self._report: Report | None = None
 
     def _explain(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        self._report = graphs.explain_captured(module, inputs)
+        self._report = self._examine(module, inputs)
         return module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -231,13 +238,10 @@ class _Explainer(_Tracer):
         except MeshfuseError:
             raise
         except Exception as failure:
-            raise MeshfuseError(
-                f"meshfuse.explain needs a function that it can trace as one graph: {_cause(failure)}\n{_line(failure)}"
-                "Explain the parts on their own, or call it with MESHFUSE_DUMP=folder for a report of each graph."
-            ) from failure
+            raise MeshfuseError(self._refusal.format(cause=_cause(failure), line=_line(failure))) from failure
         raise Explained(self._report or graphs.empty_report())
 
 
-def explaining() -> Any:
-    """The callback that raises `Explained` at the first frame."""
-    return dynamo.frame_callback(_Explainer())
+def explaining(examine: Callable[..., Report] = graphs.explain_captured, refusal: str = _UNEXPLAINABLE) -> Any:
+    """The callback that raises `Explained` at the first frame, with what `examine` makes of its graph."""
+    return dynamo.frame_callback(_Explainer(examine, refusal))

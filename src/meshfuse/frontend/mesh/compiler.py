@@ -77,9 +77,7 @@ def compile_on_mesh(
     module: fx.GraphModule, inputs: Sequence[Any], recording: Recording, settings: Settings
 ) -> MeshCompilation:
     """`module` is Dynamo's graph at global shapes, and `inputs` has a stand-in for each DTensor."""
-    _mark_results(module)
-    repair(module)
-    aten, annotations = trace_to_aten(module, inputs), recording.locations
+    aten, annotations = trace_on_mesh(module, inputs), recording.locations
     convention = aten.convention
     if convention.needs_wrappers or convention.inputs != len(inputs):
         raise sharding_error(
@@ -144,6 +142,12 @@ def compile_on_mesh(
         replicated={number: labels[number] for number in _inputs_read(forward) if number not in located},
         digest=_digest(aten, forward, constraints),
     )
+
+
+def trace_on_mesh(module: fx.GraphModule, inputs: Sequence[Any]) -> AtenGraphs:
+    _mark_results(module)
+    repair(module)
+    return trace_to_aten(module, inputs)
 
 
 def _mark_results(module: fx.GraphModule) -> None:
