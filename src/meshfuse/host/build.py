@@ -260,8 +260,10 @@ class _HostBuilder:
             kwargs, operands = {**kwargs, "out": out}, (*operands, out)
             fresh = None
         name, operands = self._fresh_name(node), (*operands, *functions)
+        allocates = not call.aliases and "out" not in kwargs
+        new = tuple((op.path, result.type) for result, op in results if result.type and allocates)
         self.statements.append(
-            Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates, fresh)
+            Call(name, target, args, dict(kwargs), operands, node.origin, call.role, call.mutates, fresh, new)
         )
         for result, op in results:
             if op.path:

@@ -124,6 +124,7 @@ class Call(Statement):
     role: Role
     overwrites: bool = False
     fresh: TensorType | None = None  # of its result, if that is one dense tensor in new memory
+    new_results: tuple[tuple[tuple[int, ...], TensorType], ...] = ()  # all that it allocates, each with its path
 
     @property
     def reads(self) -> list[str]:
