@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshfuse.frontend.jit.api import explain, jit
     from meshfuse.frontend.mesh.distribute import distribute
     from meshfuse.frontend.mesh.fully_sharded import FullyShard
+    from meshfuse.frontend.planning.api import plan
     from meshfuse.report import Report
 
 __version__ = VERSION
@@ -31,6 +32,7 @@ __all__ = [
     "explain",
     "init",
     "jit",
+    "plan",
     "shard",
     "stream",
 ]
@@ -44,6 +46,7 @@ _MODULES = {
     "explain": "meshfuse.frontend.jit.api",
     "init": "meshfuse.collectives.launch",
     "jit": "meshfuse.frontend.jit.api",
+    "plan": "meshfuse.frontend.planning.api",
     "shard": "meshfuse.frontend.annotations",
     "stream": "meshfuse.frontend.annotations",
 }
