@@ -97,11 +97,20 @@ class Operation:
     def factors(self) -> tuple[Factor, ...]:
         return tuple(_factors(self))
 
+    @cached_property
+    def _splits(self) -> dict[tuple[int, Cut], Split | None]:
+        """Those found so far, by the number of a tensor among the operands and the results, and its cut."""
+        return {}
+
     def split_from_operand(self, number: int, cut: Cut) -> Split | None:
-        return self._split(cut, self.operands[number], lambda factor: factor.operands[number])
+        if (key := (number, cut)) not in self._splits:
+            self._splits[key] = self._split(cut, self.operands[number], lambda factor: factor.operands[number])
+        return self._splits[key]
 
     def split_from_result(self, number: int, cut: Cut) -> Split | None:
-        return self._split(cut, self.results[number], lambda factor: factor.results[number])
+        if (key := (len(self.operands) + number, cut)) not in self._splits:
+            self._splits[key] = self._split(cut, self.results[number], lambda factor: factor.results[number])
+        return self._splits[key]
 
     def _split(self, cut: Cut, tensor: Node, dims_of: Callable[[Factor], Dims]) -> Split | None:
         factor = next((factor for factor in self.factors if cut.dim in dims_of(factor)), None)

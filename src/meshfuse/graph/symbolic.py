@@ -401,6 +401,8 @@ def is_within(size: Size, extent: Size) -> bool:
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """The polynomial that gives `dividend` when multiplied by `divisor`, if there is one."""
+    if isinstance(divisor, int) and isinstance(dividend, int):
+        return dividend // divisor if divisor and not dividend % divisor else None
     if isinstance(divisor, int):
         terms = terms_of(dividend)
         if divisor == 0 or any(coefficient % divisor for coefficient in terms.values()):

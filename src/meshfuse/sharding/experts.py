@@ -8,7 +8,7 @@ and at the indexing that puts them back, and those become all-to-alls: see routi
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from meshfuse.graph.factors import Cut, Operation, Share, Split, operations
+from meshfuse.graph.factors import Cut, Operation, Share, Split
 from meshfuse.graph.ir import Accumulate, Compound, Gather, Input, Node, Scatter, View, looked_up, position
 from meshfuse.graph.ops.call import Call
 from meshfuse.graph.symbolic import Symbol, hint, leaves_of
@@ -69,7 +69,7 @@ def moves_rows(operation: Operation) -> bool:
 
 
 def find_experts(joint: JointGraph, constraints: Constraints) -> Experts:
-    every = [each for graph in filter(None, (joint.forward, joint.backward)) for each in operations(graph)]
+    every = joint.forward_operations + joint.backward_operations
     return _Search(every, joint, constraints).run() if any(map(is_grouped, every)) else Experts()
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.builder import Builder
+from meshfuse.graph.factors import Operation, operations
 from meshfuse.graph.ir import Graph, InMemory, Input, Node, Op, Output, Pointwise, Shape, Store, Stream
 from meshfuse.graph.symbolic import Expr, Size
 from meshfuse.sharding.placement import Mesh, Sharding
+from meshfuse.support.concurrency import cached_property
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,15 @@ class JointGraph:
     sizes: tuple[Size, ...]  # the symbolic ones that the caller or the backward needs
     backward: Graph | None = None  # its outputs are the gradient of each input of the forward, or None
     tangents: Mapping[Node, int] = field(default_factory=dict)  # the backward's inputs, with their results' numbers
+
+    @cached_property
+    def forward_operations(self) -> list[Operation]:
+        """Made once, with their factors, since a search propagates through them many times."""
+        return operations(self.forward)
+
+    @cached_property
+    def backward_operations(self) -> list[Operation]:
+        return operations(self.backward) if self.backward else []
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Decides where every value of a joint graph lives, from the few placements that the user gave."""
 
-from meshfuse.graph.factors import Operation, operations
+from meshfuse.graph.factors import Operation
 from meshfuse.graph.ir import Compound, Graph, Input, Node
 from meshfuse.sharding.experts import find_experts
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, Saved, argument_behind, is_copy, returned
@@ -49,7 +49,8 @@ class _Propagation:
 
     def _push(self, graph: Graph, phase: Phase, pinned: dict[Node, Sharding]) -> None:
         push = Push(graph, self.plan, self.constraints, pinned)
-        for operation in operations(graph):
+        joint = self.joint
+        for operation in joint.forward_operations if graph is joint.forward else joint.backward_operations:
             phase.steps.append(self.plan.record(self._given_step(operation) or push.step_for(operation)))
             self._note_if_fully_sharded(operation.node)
             self._note_if_striped(operation.node)
