@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from meshfuse.graph.factors import Factor, Operation
-from meshfuse.graph.ir import Compound, Node, Role
+from meshfuse.graph.ir import Compound, Cost, Node, Role
 from meshfuse.graph.pieces import Pieces
-from meshfuse.graph.symbolic import Expr
+from meshfuse.graph.symbolic import Expr, Size, hint
 from meshfuse.support.concurrency import cached_property
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ aten = torch.ops.aten
 #: By a call's target. library.py fills them.
 FACTOR_RULES: dict[Any, Callable[[Call, Operation], Iterator[Factor]]] = {}
 PIECE_RULES: dict[Any, Callable[[Call, Pieces], list[Node] | None]] = {}  # None where there is nothing special to do
+MULTIPLICATION_RULES: dict[Any, Callable[[Call, Operation], Size]] = {}
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,10 @@ class Call(RunByPyTorch):
     def for_piece(self, pieces: Pieces) -> list[Node]:
         special = PIECE_RULES[self.target](self, pieces) if self.target in PIECE_RULES else None
         return special or super().for_piece(pieces)
+
+    def cost(self, operation: Operation) -> Cost:
+        rule = MULTIPLICATION_RULES.get(self.target)
+        return replace(super().cost(operation), multiplications=hint(rule(self, operation)) if rule else 0)
 
     def __str__(self) -> str:
         return f"call {getattr(self.target, '__name__', self.target)}"

@@ -8,8 +8,9 @@ from meshfuse.graph.builder import Tensor
 from meshfuse.graph.combiners import SUM
 from meshfuse.graph.factors import Factor, Operation, spelled
 from meshfuse.graph.ir import Node
-from meshfuse.graph.ops.call import FACTOR_RULES, PIECE_RULES, Call, Operand, aten
+from meshfuse.graph.ops.call import FACTOR_RULES, MULTIPLICATION_RULES, PIECE_RULES, Call, Operand, aten
 from meshfuse.graph.pieces import Pieces
+from meshfuse.graph.symbolic import Size, product
 
 _Rule = TypeVar("_Rule")
 
@@ -62,6 +63,22 @@ def _convolution(call: Call, operation: Operation) -> Iterator[Factor]:
         yield from _by_name(
             call, operation, {"grad_output": y, "input": x, "weight": weight}, [x, weight, o], summed="no"
         )
+
+
+@_in_table(MULTIPLICATION_RULES, aten._grouped_mm.default)
+def _multiplications_of_groups(call: Call, operation: Operation) -> Size:
+    left, right = operation.operands[:2]
+    return product(left.shape[-2:] if len(right.shape) == 2 else left.shape) * right.shape[-1]
+
+
+@_in_table(MULTIPLICATION_RULES, aten.convolution.default, aten.convolution_backward.default)
+def _multiplications_of_convolution(call: Call, operation: Operation) -> Size:
+    arguments = call.arguments
+    x, weight = (operation.operands[arguments[name].position] for name in ("input", "weight"))
+    is_backward = "grad_output" in arguments
+    y = operation.operands[0] if is_backward else operation.results[0]
+    once = (x if arguments["transposed"] else y).numel * product(weight.shape[1:])
+    return once * sum(arguments["output_mask"][:2]) if is_backward else once
 
 
 def _all_but(operation: Operation, whole: Sequence[int]) -> Iterator[Factor]:
