@@ -17,6 +17,7 @@ from meshfuse.graph.symbolic import hint
 from meshfuse.pipeline import Sharded
 from meshfuse.search.problem import Candidate, Problem
 from meshfuse.sharding.costs import cost
+from meshfuse.sharding.experts import moves_rows
 from meshfuse.sharding.joint import Saved, returned
 from meshfuse.sharding.placement import Sharding
 from meshfuse.sharding.plan import Phase, Plan, Step
@@ -79,6 +80,7 @@ class Estimator:
 
     def _times(self, phase: Phase, outputs: dict[int, Node], plan: Plan, gradients: set[Node]) -> _Times:
         times = _Times(compute=sum(map(self._compute_time, phase.steps)))
+        times.awaited = sum(self._routing_time(step, plan) for step in phase.steps)
         first_bucket = 0.0
         for node, forms in _other_forms(phase, outputs, plan).items():
             latency, transfer = self._resharding_times(node, plan.made_in[node], forms)
@@ -96,11 +98,21 @@ class Estimator:
         if not _uses_memory(step):
             return 0.0
         operation, nbytes = step.operation, self._bytes_touched(step)
-        if not isinstance(operation.op, Compound) or operation.op.role is not Role.LIBRARY:
+        multiplications = operation.op.cost(operation).multiplications if isinstance(operation.op, Compound) else 0
+        if not multiplications:
             return nbytes / self._machine.bandwidth
-        multiplications = operation.op.cost(operation).multiplications * self._part_of_work(step)
         dtype = next(operand.dtype for operand in operation.operands if operand.type)
-        return self._machine.compute_time(multiplications, dtype, nbytes)
+        return self._machine.compute_time(multiplications * self._part_of_work(step), dtype, nbytes)
+
+    def _routing_time(self, step: Step, plan: Plan) -> float:
+        """Of the all-to-all that takes rows to their experts or back, if each rank's experts get as many."""
+        routing, _ = plan.experts.splits.get(step.operation.node, (None, None))
+        if routing is None or not moves_rows(step.operation):
+            return 0.0
+        link = self._machine.link_among(self._mesh.line(routing.axis, self._rank))
+        ranks, indexed = len(routing.lengths), step.operation.operands[-1]
+        nbytes = hint(indexed.numel) * step.operation.node.dtype.itemsize / ranks
+        return link.latency + nbytes * (ranks - 1) / ranks / link.bandwidth
 
     def _part_of_work(self, step: Step) -> float:
         """The first rank's. Where two axes have one split, the later cuts the pieces of the earlier."""

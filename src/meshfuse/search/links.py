@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshfuse.graph.factors import Cut, Operation, operations
+from meshfuse.graph.factors import Cut, Operation
 from meshfuse.graph.ir import Input, Node
 from meshfuse.search.problem import Problem
+from meshfuse.sharding.experts import is_grouped
+from meshfuse.sharding.joint import argument_behind
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,10 @@ class Linked:
 def linked_dims(problem: Problem, axis: int) -> list[Linked]:
     """It depends on the axis, since a cut into more pieces passes through fewer reshapes."""
     trace, mesh = problem.traces[0], problem.mesh
-    forward = trace.sharded.joint.forward
+    joint = trace.sharded.joint
+    inputs = joint.forward.inputs
     touching: dict[Node, list[Operation]] = defaultdict(list)
-    for operation in operations(forward):
+    for operation in joint.forward_operations:
         for node in dict.fromkeys(operation.operands + operation.results):
             touching[node].append(operation)
 
@@ -32,7 +35,7 @@ def linked_dims(problem: Problem, axis: int) -> list[Linked]:
         for dim in range(len(variable.shape)):
             choices = tuple(dim if other == axis else None for other in mesh.axes)
             if variable.allows(choices, mesh) and isinstance(cut := variable.stored(choices, mesh).shares[axis], Cut):
-                starts[forward.inputs[position], cut] = number, dim
+                starts[inputs[position], cut] = number, dim
 
     found, covered = [], set()
     for start in sorted(starts, key=starts.__getitem__):
@@ -44,6 +47,16 @@ def linked_dims(problem: Problem, axis: int) -> list[Linked]:
             covered.update(dims.items())
             found.append(Linked(tuple(sorted(dims.items())), len(reached)))
     return found
+
+
+def expert_dims(problem: Problem) -> Linked:
+    """The first dim of the weights of grouped matmuls. No factor links them, since the routing comes between."""
+    trace, numbers = problem.traces[0], set()
+    for operation in filter(is_grouped, trace.sharded.joint.forward_operations):
+        weights = argument_behind(operation.operands[1])
+        if weights and isinstance(weights.op, Input) and weights.op.position in trace.variables:
+            numbers.add(trace.variables[weights.op.position])
+    return Linked(tuple((number, 0) for number in sorted(numbers)), reach=0)
 
 
 def _spread(start: tuple[Node, Cut], touching: dict[Node, list[Operation]]) -> list[tuple[Node, Cut]]:

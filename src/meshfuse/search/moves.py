@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from meshfuse.search.links import Linked, linked_dims
+from meshfuse.search.links import Linked, expert_dims, linked_dims
 from meshfuse.search.problem import FULLY_SHARDED, Candidate, Choice, Choices, Problem
 
 Change = Mapping[int, Choice]  # along one axis: the new choice of some variables, by number
@@ -16,7 +16,7 @@ class Moves:
         self._axes = [axis for axis in problem.mesh.axes if problem.mesh.shape[axis] > 1]
         self._links = {axis: linked_dims(problem, axis) for axis in self._axes}
         self._allowed = [self._choices_of(number) for number in range(len(self._variables))]
-        self._largest_first = sorted(range(len(self._variables)), key=self._bytes, reverse=True)
+        self._experts = expert_dims(problem)
 
     @property
     def count(self) -> int:
@@ -26,47 +26,66 @@ class Moves:
         return itertools.product(*self._allowed)
 
     def starts(self) -> list[Candidate]:
-        """Each axis divides the batch, the batch and the storage of the weights, or the work on each weight."""
+        """Each axis divides the data, or the data and the storage of the weights, or the work on each weight."""
+        stored = {number: FULLY_SHARDED for number, each in enumerate(self._variables) if each.is_parameter}
+        experts = dict(self._experts.dims)
+
+        def roles(candidate: Candidate, axis: int) -> list[Change]:
+            data = self._data_parallel(candidate, axis)
+            return [data, {**data, **stored}, {**data, **experts}, self._tensor_parallel(axis)]
+
         candidates = [self._problem.replicated]
         for axis in self._axes:
-            batch = self._batch(axis)
-            stored = {number: FULLY_SHARDED for number, each in enumerate(self._variables) if each.is_parameter}
-            changes: list[Change] = [batch, {**batch, **stored}, self._tensor_parallel(axis)]
-            candidates = [self.changed(each, axis, change) for each in candidates for change in changes]
+            changed = (self.changed(each, axis, change) for each in candidates for change in roles(each, axis))
+            candidates = list(dict.fromkeys(changed))
         return list(dict.fromkeys([*candidates, self._problem.replicated]))
 
-    def neighbours(self, candidate: Candidate) -> Iterator[tuple[int, Change]]:
+    def neighbours(self, candidate: Candidate) -> list[tuple[int, Change]]:
         """Changes along an axis. Those that are likely to matter most come first."""
-        for number in self._largest_first:
-            for axis in self._axes:
-                if not isinstance(choice := candidate[number][axis], int):
-                    yield axis, {number: None if choice else FULLY_SHARDED}
-        links = [(axis, linked) for axis in self._axes for linked in self._links[axis]]
-        for axis, linked in sorted(links, key=lambda each: -sum(self._bytes(number) for number, _ in each[1].dims)):
-            if all(candidate[number][axis] == dim for number, dim in linked.dims):
-                yield axis, {number: None for number, _ in linked.dims}
-                yield axis, {number: FULLY_SHARDED for number, _ in linked.dims}
-            else:
-                yield axis, dict(linked.dims)
-        for number in self._largest_first:
-            for axis, choice in itertools.product(self._axes, self._choices_along_an_axis(number)):
-                yield axis, {number: choice}
+        likely: list[tuple[int, Change]] = []
+        unlikely: list[tuple[int, Change]] = []
+        for axis in self._axes:
+            along = [choices[axis] for choices in candidate]
+            divides_data = any(x is not None and not each.is_parameter for x, each in zip(along, self._variables))
+            for linked in (*self._links[axis], self._experts):
+                if all(along[number] == dim for number, dim in linked.dims):
+                    likely += [(axis, {number: x for number, _ in linked.dims}) for x in (None, FULLY_SHARDED)]
+                elif divides_data and self._matrices(linked):
+                    unlikely.append((axis, dict(linked.dims)))
+                else:
+                    likely.append((axis, dict(linked.dims)))
+            for number, choice in enumerate(along):
+                if not isinstance(choice, int):
+                    likely.append((axis, {number: None if choice else FULLY_SHARDED}))
+                unlikely += [(axis, {number: other}) for other in self._choices_along_an_axis(number)]
+        return sorted(likely, key=self._importance, reverse=True) + sorted(unlikely, key=self._importance, reverse=True)
 
     def changed(self, candidate: Candidate, axis: int, change: Change) -> Candidate:
         """A variable that does not allow its new choice is replicated along that axis."""
         changed = list(candidate)
         for number, choice in change.items():
             before, after = candidate[number][:axis], candidate[number][axis + 1 :]
-            # A vector has one dim, so to shard it along one axis may be to give up storing it along another.
-            unstored = tuple(None if each is FULLY_SHARDED else each for each in (*before, choice, *after))
-            options = [(*before, choice, *after), *[unstored] * isinstance(choice, int), (*before, None, *after)]
+            options = [(*before, choice, *after)]
+            if isinstance(choice, int):  # a vector that is sharded has no dim left for full sharding
+                options.append(tuple(None if each is FULLY_SHARDED else each for each in options[0]))
+            options.append((*before, None, *after))
             changed[number] = next((each for each in options if each in self._allowed[number]), candidate[number])
         return tuple(changed)
 
-    def _batch(self, axis: int) -> Change:
-        """The first dim of each argument that can be sharded with no parameter, and the dims that go with it."""
-        links = [linked for linked in self._links[axis] if not self._matrices(linked)]
-        return self._without_conflicts([linked for linked in links if not self._has_only_parameters(linked)])
+    def _importance(self, move: tuple[int, Change]) -> tuple[bool, int]:
+        """An argument is small, but all the activations follow it."""
+        _, change = move
+        return any(not self._variables[number].is_parameter for number in change), sum(map(self._bytes, change))
+
+    def _data_parallel(self, candidate: Candidate, axis: int) -> Change:
+        """Of each argument, the first dim that is long enough: its batch, or else its sequence."""
+
+        def is_allowed(linked: Linked) -> bool:
+            changed = self.changed(candidate, axis, dict(linked.dims))
+            return all(changed[number][axis] == dim for number, dim in linked.dims)
+
+        links = [each for each in self._links[axis] if not self._has_only_parameters(each) and is_allowed(each)]
+        return self._without_conflicts([linked for linked in links if not self._matrices(linked)])
 
     def _tensor_parallel(self, axis: int) -> Change:
         """Dims that begin at one weight and end at another come first, and of those the most local."""

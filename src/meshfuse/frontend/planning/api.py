@@ -1,7 +1,9 @@
 """`plan`."""
 
+import contextlib
+import gc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,8 +39,9 @@ def plan(
     if isinstance(module, JitModule):
         module = type(module).__wrapped__
     _check_tensors(module, mesh, args)
-    posed = pose(module, mesh, args, kwargs)
-    solution = solve(posed.problem, math.inf if memory is None else memory)
+    with _without_collecting_cycles():
+        posed = pose(module, mesh, args, kwargs)
+        solution = solve(posed.problem, math.inf if memory is None else memory)
     least = solution.forecast.memory
     if memory is not None and least > memory:
         raise sharding_error(
@@ -46,6 +49,18 @@ def plan(
             f"{size(least)} (memory={least}); or use more ranks, a smaller batch or activation checkpointing"
         )
     return ModulePlan(module, args, posed, solution)
+
+
+@contextlib.contextmanager
+def _without_collecting_cycles() -> Iterator[None]:
+    """A search makes many objects and few cycles, and looking for those would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_call(module: Any, mesh: Any, args: Any, kwargs: Any, memory: Any) -> None:

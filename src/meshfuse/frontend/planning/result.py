@@ -86,7 +86,9 @@ def _labels(names: Sequence[str]) -> list[str]:
             parts.append(column[0])
         elif all(part.isdigit() for part in column):
             step = int(column[1]) - int(column[0])
-            parts.append(f"{{{column[0]}..{column[-1]}}}" if step == 1 else f"{{{column[0]},{column[1]}..{column[-1]}}}")
+            parts.append(
+                f"{{{column[0]}..{column[-1]}}}" if step == 1 else f"{{{column[0]},{column[1]}..{column[-1]}}}"
+            )
         else:
             return list(names)
     return [".".join(parts)]
