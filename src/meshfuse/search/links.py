@@ -37,7 +37,8 @@ def linked_dims(problem: Problem, axis: int) -> list[Linked]:
             if variable.allows(choices, mesh) and isinstance(cut := variable.stored(choices, mesh).shares[axis], Cut):
                 starts[inputs[position], cut] = number, dim
 
-    found, covered = [], set()
+    found: list[Linked] = []
+    covered: set[tuple[int, int]] = set()
     for start in sorted(starts, key=starts.__getitem__):
         if starts[start] not in covered:
             reached = _spread(start, touching)

@@ -32,7 +32,7 @@ class Moves:
 
         def roles(candidate: Candidate, axis: int) -> list[Change]:
             data = self._data_parallel(candidate, axis)
-            return [data, {**data, **stored}, {**data, **experts}, self._tensor_parallel(axis)]
+            return [data, {**data, **stored}, {**data, **experts}, *self._tensor_parallel(axis)]
 
         candidates = [self._problem.replicated]
         for axis in self._axes:
@@ -87,10 +87,16 @@ class Moves:
         links = [each for each in self._links[axis] if not self._has_only_parameters(each) and is_allowed(each)]
         return self._without_conflicts([linked for linked in links if not self._matrices(linked)])
 
-    def _tensor_parallel(self, axis: int) -> Change:
-        """Dims that begin at one weight and end at another come first, and of those the most local."""
-        links = [linked for linked in self._links[axis] if self._matrices(linked) and self._has_only_parameters(linked)]
-        return self._without_conflicts(sorted(links, key=lambda linked: (self._matrices(linked) < 2, linked.reach)))
+    def _tensor_parallel(self, axis: int) -> list[Change]:
+        """With whole arguments, and with their features cut as the first weight's are.
+
+        Dims that begin at one weight and end at another come first, and of those the most local.
+        """
+        links = [linked for linked in self._links[axis] if self._matrices(linked)]
+        links.sort(key=lambda linked: (self._matrices(linked) < 2, linked.reach))
+        inner = [linked for linked in links if self._has_only_parameters(linked)]
+        features = [linked for linked in links if not self._has_only_parameters(linked)]
+        return [self._without_conflicts(inner), self._without_conflicts(features + inner)]
 
     def _without_conflicts(self, links: list[Linked]) -> Change:
         change: dict[int, Choice] = {}

@@ -10,12 +10,12 @@ from meshfuse.errors import ShardingError
 from meshfuse.search.estimate import Estimate, Estimator
 from meshfuse.search.forecast import Forecast, forecast
 from meshfuse.search.moves import Moves
-from meshfuse.search.problem import Candidate, Problem
+from meshfuse.search.problem import FULLY_SHARDED, Candidate, Problem
 
 _NODES_TO_ENUMERATE = 30_000  # summed over all candidates
 _NODES_TO_DESCEND = 50_000
 _FEWEST_ESTIMATES = 24  # of a descent, however large the graphs are
-_DESCENTS = 3  # each from another start
+_DESCENTS = 6  # each from another start
 _NODES_TO_FORECAST = 4_000
 _FEWEST_FORECASTS = 3
 
@@ -122,8 +122,8 @@ class _Descent:
         self.confirmed[candidate] = solution = self.search.solution(candidate)
         self.correction = solution.forecast.memory - self.tried[candidate].rough_memory
 
-    def _badness(self, candidate: Candidate) -> tuple[float, float]:
-        """The bytes by which it exceeds the limit, and then its time."""
+    def _badness(self, candidate: Candidate) -> tuple[float, float, int]:
+        """The bytes by which it exceeds the limit, then its time. A tie goes to plain sharding."""
         estimate, solution = self.tried[candidate], self.confirmed.get(candidate)
         needed = solution.forecast.memory if solution else estimate.rough_memory + self.correction
-        return max(needed - self.memory, 0), estimate.seconds
+        return max(needed - self.memory, 0), estimate.seconds, sum(each.count(FULLY_SHARDED) for each in candidate)

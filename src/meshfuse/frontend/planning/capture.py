@@ -86,11 +86,15 @@ def _constraints(
         return Constraints(mesh, mesh, {}, {})
     meshes = Meshes([device_mesh, *(each.mesh for each in annotations)])
     nodes = joint.forward.nodes + (joint.backward.nodes if joint.backward else ())
-    shapes = {node.op.number: node.shape for node in nodes if isinstance(node.op, Annotation)}
-    asked = {number: meshes.sharding(annotations[number], shape) for number, shape in shapes.items()}
-    if any(sharding.mesh != mesh for sharding in asked.values()):
-        raise sharding_error("meshfuse.plan plans for one mesh, but the module calls meshfuse.shard with another")
-    return Constraints(mesh, mesh, {}, {number: replace(sharding, mesh=mesh) for number, sharding in asked.items()})
+    asked = {}
+    for node in nodes:
+        if isinstance(node.op, Annotation):
+            sharding = meshes.sharding(annotations[node.op.number], node.shape)
+            if sharding.mesh != mesh:
+                problem = "meshfuse.plan plans for one mesh, but the module calls meshfuse.shard with another"
+                raise sharding_error(problem, f"  at {node.origin}")
+            asked[node.op.number] = replace(sharding, mesh=mesh)
+    return Constraints(mesh, mesh, {}, asked)
 
 
 class _Fakes:
@@ -112,7 +116,9 @@ class _Fakes:
 
     @contextlib.contextmanager
     def shown_in(self, module: nn.Module) -> Iterator[None]:
-        tables = [table for part in module.modules() for table in (part._parameters, part._buffers, vars(part))]
+        tables: list[dict[str, Any]] = []
+        for part in module.modules():
+            tables += [part._parameters, part._buffers, vars(part)]
         held = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, torch.Tensor)]
         try:
             for table, name, x in held:

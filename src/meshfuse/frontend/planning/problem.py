@@ -32,7 +32,9 @@ class Posed:
 
 def pose(module: nn.Module, device_mesh: DeviceMesh, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Posed:
     mesh, stacks = _as_its_first_rank_sees_it(device_mesh), find_stacks(module)
-    repeated = {copies[0]: copies for stack in stacks for copies in stack.parameters_by_place()}
+    repeated: dict[torch.Tensor, Sequence[torch.Tensor]] = {
+        copies[0]: copies for stack in stacks for copies in stack.parameters_by_place()
+    }
     arguments = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
     groups: list[Sequence[torch.Tensor]] = []
     variable_of: dict[torch.Tensor, int] = {}
