@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 import meshfuse as mf
+from meshfuse.search import solve
 
 PAGE = Path(__file__).parents[2] / "docs" / "planning.md"
 
@@ -48,7 +49,8 @@ def update(optimizer, loss):
 
 
 @on_ranks(most=2)
-def test_under_a_limit_it_trains_with_the_traffic_and_memory_that_it_predicts(world):
+def test_under_a_limit_it_trains_with_the_traffic_and_memory_that_it_predicts(world, monkeypatch):
+    monkeypatch.setattr(solve, "_NODES_TO_DESCEND", 0)  # a short search will do
     torch.manual_seed(0)
     mesh, reference, tokens = world.mesh(), Tied(), torch.randint(1001, (1024,))
     model, limit = copy.deepcopy(reference), 17 << 20

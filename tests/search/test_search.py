@@ -120,7 +120,7 @@ def test_every_rank_gets_the_same_plan_although_pieces_are_uneven(become):
     for rank in (0, 5):
         become(rank, 6)
         with torch.no_grad():
-            plan = mf.plan(mlp(1001, 7).pop(0), init_device_mesh("cpu", (2, 3)), (rows(5, 1001),), memory=20_000)
+            plan = mf.plan(mlp(1001, 7)[0], init_device_mesh("cpu", (2, 3)), (rows(5, 1001),), memory=20_000)
         printed.add((str(plan), plan.seconds, plan.traffic, plan.memory))
     assert len(printed) == 1 and plan["weight"] != [Replicate(), Replicate()]
 

@@ -13,8 +13,8 @@ from meshfuse.search.moves import Moves
 from meshfuse.search.problem import FULLY_SHARDED, Candidate, Problem
 
 _NODES_TO_ENUMERATE = 30_000  # summed over all candidates
-_NODES_TO_DESCEND = 50_000
-_FEWEST_ESTIMATES = 24  # of a descent, however large the graphs are
+_NODES_TO_DESCEND = 40_000
+_FEWEST_ESTIMATES = 16  # of a descent, however large the graphs are
 _DESCENTS = 6  # each from another start
 _NODES_TO_FORECAST = 4_000
 _FEWEST_FORECASTS = 3
@@ -37,6 +37,11 @@ def solve(problem: Problem, memory: float = math.inf) -> Solution:
         return solution
     # This one does not depend on the limit, so whoever asks again for the memory that it needs will get a plan.
     return search.by_descent(0)
+
+
+def _slowness(candidate: Candidate, estimate: Estimate) -> tuple[float, ...]:
+    """A tie in time goes to plain sharding, and then to less memory."""
+    return estimate.seconds, sum(choices.count(FULLY_SHARDED) for choices in candidate), estimate.rough_memory
 
 
 class _Search:
@@ -63,12 +68,12 @@ class _Search:
         return Solution(candidate, estimate.seconds, self.forecasts[candidate])
 
     def by_enumeration(self, memory: float) -> Solution:
-        seconds = {each: estimate.seconds for each in self.moves.all() if (estimate := self.estimate(each))}
-        at_least = {candidate: self.problem.state(candidate).peak for candidate in seconds}
-        for candidate in sorted(seconds, key=seconds.__getitem__):
+        slowness = {each: _slowness(each, estimate) for each in self.moves.all() if (estimate := self.estimate(each))}
+        at_least = {candidate: self.problem.state(candidate).peak for candidate in slowness}
+        for candidate in sorted(slowness, key=slowness.__getitem__):
             if at_least[candidate] <= memory and self.solution(candidate).forecast.memory <= memory:
                 return self.solution(candidate)
-        smallest, *others = sorted(seconds, key=at_least.__getitem__)
+        smallest, *others = sorted(slowness, key=at_least.__getitem__)
         best = self.solution(smallest)
         for candidate in others:
             if at_least[candidate] < best.forecast.memory:
@@ -122,8 +127,8 @@ class _Descent:
         self.confirmed[candidate] = solution = self.search.solution(candidate)
         self.correction = solution.forecast.memory - self.tried[candidate].rough_memory
 
-    def _badness(self, candidate: Candidate) -> tuple[float, float, int]:
-        """The bytes by which it exceeds the limit, then its time. A tie goes to plain sharding."""
+    def _badness(self, candidate: Candidate) -> tuple[float, ...]:
+        """The bytes by which it exceeds the limit come first."""
         estimate, solution = self.tried[candidate], self.confirmed.get(candidate)
         needed = solution.forecast.memory if solution else estimate.rough_memory + self.correction
-        return max(needed - self.memory, 0), estimate.seconds, sum(each.count(FULLY_SHARDED) for each in candidate)
+        return max(needed - self.memory, 0), *_slowness(candidate, estimate)
