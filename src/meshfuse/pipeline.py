@@ -32,6 +32,7 @@ from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
 from meshfuse.passes.nesting import reduce_rows_first
 from meshfuse.passes.padding import pad_matmuls
+from meshfuse.passes.recompute import recompute_late_operands
 from meshfuse.passes.scatters import sort_scatters
 from meshfuse.passes.simplify import simplify
 from meshfuse.passes.write_back import scatter_into_bases
@@ -155,6 +156,7 @@ def _prepare(passes: Passes, graph: Graph) -> Graph:
 def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fusion:
     """The passes that the graph and each body in it go through on their own."""
     graph = passes.run(choose_implementations, graph, targets, limits)
+    graph = passes.run(recompute_late_operands, graph)
     graph = passes.run(sort_scatters, graph, targets)
     graph = passes.run(pad_matmuls, graph, targets, Candidates(graph, targets, limits))
     graph = passes.run(reduce_rows_first, graph)

@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import compilations
+from harness import compilations, report_and_result
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import meshfuse as mf
+from meshfuse.passes import recompute
 
 pytestmark = pytest.mark.filterwarnings("error:meshfuse.jit", "error:Dynamo does not know", "error:Detected call of")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -175,3 +176,15 @@ def test_explaining_a_step_changes_nothing():
     model.weight.register_hook(lambda gradient: gradient)
     with pytest.raises(mf.MeshfuseError, match="a parameter has a hook"):
         mf.explain(step, torch.randn(2, 4))
+
+
+def test_an_activations_result_is_written_again_for_its_late_use(monkeypatch):
+    monkeypatch.setattr(recompute, "FEWEST_BYTES", 0)
+    torch.manual_seed(0)
+    x, layers = torch.randn(80, 16), [part for _ in range(12) for part in (torch.nn.Linear(16, 16), torch.nn.GELU())]
+    model = torch.nn.Sequential(*layers)
+    reference = copy.deepcopy(model)
+    report, _ = report_and_result(mf.jit(lambda: model(x).square().sum().backward()))
+    reference(x).square().sum().backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, reference)))
+    assert sum(kernel.name == "fused_gelu" for kernel in report.kernels) >= 11 + 4

@@ -189,6 +189,8 @@ class _Sweep:
                 neighbours += recent
             else:  # a dropout mask is made from a seed alone
                 neighbours += [r for r in recent if r.kernel and _is_made_from(load, r.kernel, step.kernel)]
+        if isinstance(op := step.nodes[0].op, ir.Store) and op.stays_late:
+            producers = [other for other in producers if other.calls_before == step.calls_before]
         return [other for other in dict.fromkeys(producers + neighbours) if other.kernel and other is not step]
 
     def _try_merge(self, earlier: Draft, later: Draft) -> None:

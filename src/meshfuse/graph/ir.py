@@ -232,6 +232,7 @@ class Store(InMemory):
     """Its input, in fresh memory. With no input the memory is left as it is found."""
 
     distinct: bool = False  # it is returned or overwritten, so no equal value may share its memory
+    stays_late: bool = False  # it is written a second time to save memory, so no earlier kernel may take it on
 
 
 @dataclass(frozen=True)

@@ -155,16 +155,19 @@ class _Scheduler:
             if isinstance(step.operation.op, Input):
                 self._add(step)
         for step in self.steps:
-            needs_a_bucket = not self.pending.isdisjoint(step.operation.operands)
-            if needs_a_bucket and not isinstance(step.operation.op, Compound):
-                self.put_off.append(step)
-                self.pending.update(step.operation.results)
-                continue
-            if needs_a_bucket:  # a call may have an effect, and so keeps its place
+            # A call may have an effect, and so keeps its place.
+            if isinstance(step.operation.op, Compound) and not self.pending.isdisjoint(step.operation.operands):
                 self._catch_up()
-            self._add(step)
+            self._add_or_put_off(step)
         self._catch_up()
         return self.ordered
+
+    def _add_or_put_off(self, step: Step) -> None:
+        if self.pending.isdisjoint(step.operation.operands):
+            self._add(step)
+        else:
+            self.put_off.append(step)
+            self.pending.update(step.operation.results)
 
     def _add(self, step: Step) -> None:
         if step.operation.node in self.done:
@@ -198,11 +201,11 @@ class _Scheduler:
             self.ordered.append(self.filling.pop(planned))
 
     def _catch_up(self) -> None:
-        """Sends the buckets as they are, and then runs what was put off."""
-        while self.filling or self.put_off:
+        """Sends the buckets as they are, and then runs what was put off, which may fill others."""
+        while self.pending:
             self.ordered += self.filling.values()
             self.filling.clear()
+            self.pending.clear()
             put_off, self.put_off = self.put_off, []
             for step in put_off:
-                self._add(step)
-        self.pending.clear()
+                self._add_or_put_off(step)
