@@ -15,7 +15,7 @@ import meshfuse
 from meshfuse.bench.networks import Config, Llama, next_token_loss
 from meshfuse.bench.parallel_steps import Meshes, Step, Workload
 
-_LLAMA = Config(layers=4, width=512, vocabulary=8192, batch=8, length=128)
+_LLAMA = Config(layers=4, width=512, vocabulary=8192, batch=8, length=64)
 _MICROBATCHES = 4
 
 
