@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import meshfuse as mf
+from meshfuse.bench.measure import peak_cpu_bytes
 from meshfuse.passes import recompute
 
 pytestmark = pytest.mark.filterwarnings("error:meshfuse.jit", "error:Dynamo does not know", "error:Detected call of")
@@ -180,11 +181,12 @@ def test_explaining_a_step_changes_nothing():
 
 def test_an_activations_result_is_written_again_for_its_late_use(monkeypatch):
     monkeypatch.setattr(recompute, "FEWEST_BYTES", 0)
-    torch.manual_seed(0)
-    x, layers = torch.randn(80, 16), [part for _ in range(12) for part in (torch.nn.Linear(16, 16), torch.nn.GELU())]
-    model = torch.nn.Sequential(*layers)
+    x, layers = torch.randn(1024, 96), [part for _ in range(12) for part in (nn.Linear(96, 96), nn.GELU())]
+    model = nn.Sequential(*layers)
     reference = copy.deepcopy(model)
-    report, _ = report_and_result(mf.jit(lambda: model(x).square().sum().backward()))
-    reference(x).square().sum().backward()
-    torch.testing.assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, reference)))
-    assert sum(kernel.name == "fused_gelu" for kernel in report.kernels) >= 11 + 4
+    step = mf.jit(lambda: model(x).square().mean().backward())
+    step()
+    reference(x).square().mean().backward()
+    assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, reference)))
+    step()  # which adds to the gradients, so it is another graph
+    assert peak_cpu_bytes(step) < 21 * x.nbytes  # each layer would hold two such tensors
