@@ -30,6 +30,12 @@ def traces_of_one_module():
     forget_traces()
 
 
+@pytest.fixture
+def library_products(monkeypatch):
+    """For a test that counts the library's matmuls, which a Hopper would generate."""
+    monkeypatch.setattr("meshfuse.targets.cuda.target.CudaTarget.product_costs", None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, device_of, on_devices
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import meshfuse
 
@@ -47,6 +48,17 @@ def test_masks(target, name, is_trained):
     report = check(target, function, *(torch.randn(2, 2, TOKENS, 16, requires_grad=is_trained) for _ in range(3)))
     kernels = report.kernels + (report.backward.kernels if is_trained else [])
     assert bool(kernels) == (name in KEPT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+def test_each_kernel_spells_a_boolean_mask_its_own_way(backend):
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x, by_positions(x))
+
+    with sdpa_kernel(backend):
+        report = check("cuda", function, torch.randn(2, 2, TOKENS, 64).bfloat16(), atol=0.02, rtol=0.02)
+    assert report.kernels == []
 
 
 @on_devices

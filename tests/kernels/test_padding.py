@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from harness import GPU, check
 
+pytestmark = pytest.mark.usefixtures("library_products")
+
 
 def signs(*shape):
     """Sparse enough that every sum is exact in bfloat16, so that eager may use its faster float64 matmul."""

@@ -28,7 +28,7 @@ ROWS = BATCH * LENGTH
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
+def small_chunks(monkeypatch, library_products):
     # Products this small would be generated, and then could not be counted.
     monkeypatch.setattr("meshfuse.pipeline.choose_implementations", lambda graph, *_: graph)
     with chunking_small_tensors(large_bytes=ROWS * CLASSES, rows=LENGTH):

@@ -25,7 +25,7 @@ from meshfuse.bench.results import Column, Results, Row
 from meshfuse.bench.workloads import WORKLOADS, Inputs, Workload
 from meshfuse.support import cache
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _COLUMNS = (
     Column("seconds", "us", lambda seconds: f"{seconds * 1e6:.{int(seconds < 1e-4)}f}"),
     Column("share_of_floor", "floor", "{:.0%}".format),
@@ -40,7 +40,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def add_arguments(parser: argparse.ArgumentParser, peers: Sequence[str] = ("eager", "inductor")) -> None:
     add_common_arguments(parser, [*peers, "meshfuse"])
     parser.add_argument("--list", action="store_true", help="print the names of the workloads, and run nothing")
-    parser.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     parser.add_argument(
         "--shrink", type=positive_integer, metavar="N", help="divide every batch by N (default: 1 on a GPU, else 16)"
     )
@@ -51,21 +51,23 @@ def add_arguments(parser: argparse.ArgumentParser, peers: Sequence[str] = ("eage
     )
 
 
-class _Trial:
+class Trial:
     """A workload with its inputs."""
 
     def __init__(self, workload: Workload, make: Inputs) -> None:
         torch.manual_seed(0)
-        self.arguments = workload.arguments(make)
+        self.function, self.arguments = workload.function, workload.arguments(make)
         outputs = _as_list(workload.function(*self.arguments))
         self.traffic = _bytes_in([*self.arguments, *outputs])
-        self.output_gradients = []
+        self.output_gradients: list[Tensor] = []
         if workload.is_training:
             self.output_gradients = [torch.randn_like(output) for output in outputs]
             trained = [argument.requires_grad_() for argument in self.arguments if argument.is_floating_point()]
             self.traffic += _bytes_in([*self.arguments, *self.output_gradients, *trained])
+
+    def reference(self) -> list[Tensor]:
         wide_arguments, wide_gradients = map(_in_float64, self.arguments), map(_in_float64, self.output_gradients)
-        self.reference = _step(workload.function, list(wide_arguments), list(wide_gradients))
+        return _step(self.function, list(wide_arguments), list(wide_gradients))
 
     def step(self, function: Callable[..., Any]) -> list[Tensor]:
         return _step(function, self.arguments, self.output_gradients)
@@ -76,7 +78,11 @@ def _step(function: Callable[..., Any], arguments: Sequence[Tensor], gradients: 
     if not gradients:
         return outputs
     trained = [argument for argument in arguments if argument.requires_grad]
-    return [*outputs, *torch.autograd.grad(outputs, trained, gradients)]
+    roots, seeds = zip(*((output, seed) for output, seed in zip(outputs, gradients) if output.requires_grad))
+    return [
+        *outputs,
+        *(each for each in torch.autograd.grad(roots, trained, seeds, allow_unused=True) if each is not None),
+    ]
 
 
 def _as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -100,7 +106,8 @@ def _keep_freed_memory() -> None:
 
 def _measure(name: str, workload: Workload, make: Inputs, floor: Floor, results: Results) -> Row:
     torch.compiler.reset()
-    trial = _Trial(workload, make)
+    trial = Trial(workload, make)
+    reference = trial.reference()
     row: Row = {}
     calls: dict[str, Call] = {}
     for backend in results.backends:
@@ -110,7 +117,7 @@ def _measure(name: str, workload: Workload, make: Inputs, floor: Floor, results:
             start = time.perf_counter()
             outputs = call()
             first_call = time.perf_counter() - start
-            row[backend] = {"first_call_seconds": first_call, "error": relative_error(outputs, trial.reference)}
+            row[backend] = {"first_call_seconds": first_call, "error": relative_error(outputs, reference)}
             calls[backend] = call
     for backend, seconds in median_seconds(calls, device_seconds, make.device, _SAMPLES).items():
         row[backend] |= {"seconds": seconds, "share_of_floor": floor.seconds(trial.traffic) / seconds}
@@ -142,7 +149,7 @@ def run(options: argparse.Namespace, benchmark: str = "kernels", workloads: Mapp
         if not is_gpu and not options.page_faults:
             _keep_freed_memory()
         dtype = options.dtype or ("bfloat16" if is_gpu else "float32")
-        make = Inputs(device, _DTYPES[dtype], options.shrink or (1 if is_gpu else 16))
+        make = Inputs(device, DTYPES[dtype], options.shrink or (1 if is_gpu else 16))
         results = Results(benchmark, device, options.backends, options.json)
         backends.warm_up(options.backends, device)
         floor = Floor.of(make.device, make.shrink)

@@ -15,6 +15,7 @@ COMMANDS = {
     "nvfuser": ("nvfuser.script", "run a Python script whose imports of nvFuser get meshfuse"),
     "cache clear": ("cli.clear_cache", "remove every compiled kernel and graph from the disk cache"),
     "bench kernels": ("bench.kernels", "time fused kernels against a copy, eager and Inductor"),
+    "bench fresh": ("bench.fresh", "time programs that are drawn from a seed, so that nobody tuned for them"),
     "bench sweep": ("bench.sweep", "time reductions over row lengths, axes and layouts"),
     "bench irregular": ("bench.irregular", "time scans, selection, scatters and windows"),
     "bench products": ("bench.products", "time large matmuls with the ops around them"),

@@ -5,7 +5,6 @@ mask, PyTorch's kernels read it and compute every score. Told that attention is 
 """
 
 import functools
-import math
 from collections import Counter
 from enum import Enum, auto
 from typing import Any
@@ -21,6 +20,7 @@ from meshfuse.frontend.torch_internals import OpOverload, outside_tracing
 from meshfuse.frontend.tracing.joint import reached
 
 _MOST_BYTES = 256 << 20  # of any tensor on the way to a mask, since they are computed while compiling
+_HIDDEN_FOR_CUDNN = -65504.0  # what PyTorch makes of a False, where other kernels get -inf
 _NAMES_OF_THE_MASK = ("attn_mask", "attn_bias")
 _LIKE_ANOTHER = (aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)  # in dtype and device alone
 
@@ -63,7 +63,7 @@ def _hidden_by(mask: fx.Node, tokens: int) -> _Hidden | None:
         if not added.any():
             return _Hidden.NOTHING
         is_future = torch.ones(tokens, tokens, dtype=torch.bool, device=added.device).triu(1)
-        is_hidden = (added == -math.inf) | (added == torch.finfo(added.dtype).min)
+        is_hidden = (added <= torch.finfo(added.dtype).min) | (added == added.new_tensor(_HIDDEN_FOR_CUDNN))
         return _Hidden.THE_FUTURE if torch.where(is_future, is_hidden, added == 0).all() else None
 
 

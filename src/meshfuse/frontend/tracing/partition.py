@@ -17,6 +17,7 @@ from meshfuse.frontend.tracing.early_gradients import make_gradients_early, roun
 from meshfuse.frontend.tracing.joint import splice_outputs
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
 from meshfuse.frontend.tracing.random_draws import fix_draws
+from meshfuse.frontend.tracing.repeated_heads import share_repeated_heads
 from meshfuse.frontend.tracing.streamed import recompute_streamed_interiors
 from meshfuse.frontend.tracing.windows import save_less_for_windows
 
@@ -27,6 +28,9 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     _give_gradients_their_lines(joint.graph)
     joint.graph.eliminate_dead_code()
     drop_constant_masks(joint)
+    is_on_a_mesh = bool(joint.graph.find_nodes(op="call_function", target=annotations.result))
+    if not is_on_a_mesh:  # where each rank may need a copy of a head
+        share_repeated_heads(joint.graph)
     early = make_gradients_early(joint.graph, options["num_fwd_outputs"])
     recompute_streamed_interiors(joint.graph, options["num_fwd_outputs"])
     fix_draws(joint.graph)
@@ -34,7 +38,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = _cut(joint, inputs, early, **options)
     # On a mesh a gradient should start to travel early, and what is made again may have to be gathered again.
-    if not forward.graph.find_nodes(op="call_function", target=annotations.result):
+    if not is_on_a_mesh:
         recompute_layer_inputs(forward, backward, options["num_fwd_outputs"])
         round_last(backward)
     save_copies_of_overwritten_arguments(forward, options["num_fwd_outputs"])
