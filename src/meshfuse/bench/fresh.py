@@ -49,7 +49,7 @@ class Program:
     @property
     def workload(self) -> Workload:
         names: dict[str, Any] = {"torch": torch, "F": F, "widened": widened}
-        exec(self.source, names)
+        exec(compile(self.source, f"{self.name}.py", "exec"), names)
         return Workload(names["program"], self.arguments, self.is_training)
 
     def __str__(self) -> str:

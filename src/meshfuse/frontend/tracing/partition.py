@@ -1,5 +1,6 @@
 """Cutting AOTAutograd's joint graph into a forward and a backward, which decides what is saved."""
 
+import contextlib
 from collections import Counter
 from typing import Any
 
@@ -16,8 +17,10 @@ from meshfuse.frontend.tracing.constant_masks import drop_constant_masks
 from meshfuse.frontend.tracing.early_gradients import make_gradients_early, round_last
 from meshfuse.frontend.tracing.joint import splice_outputs
 from meshfuse.frontend.tracing.overwritten import save_copies_of_overwritten_arguments
+from meshfuse.frontend.tracing.patches import our_costs_of_saving
 from meshfuse.frontend.tracing.random_draws import fix_draws
 from meshfuse.frontend.tracing.repeated_heads import share_repeated_heads
+from meshfuse.frontend.tracing.saving import expose_statistics
 from meshfuse.frontend.tracing.streamed import recompute_streamed_interiors
 from meshfuse.frontend.tracing.windows import save_less_for_windows
 
@@ -35,7 +38,10 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     recompute_streamed_interiors(joint.graph, options["num_fwd_outputs"])
     fix_draws(joint.graph)
     save_less_for_windows(joint.graph)
-    with aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
+    if not is_on_a_mesh:
+        expose_statistics(joint.graph)
+    costs = contextlib.nullcontext() if is_on_a_mesh else our_costs_of_saving()
+    with costs, aot_config.patch(cse=aot_config.cse and _can_merge_equal_ops(joint.graph)):
         forward, backward = _cut(joint, inputs, early, **options)
     # On a mesh a gradient should start to travel early, and what is made again may have to be gathered again.
     if not is_on_a_mesh:

@@ -23,6 +23,7 @@ from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.functions import UserFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import auto_functionalize
@@ -33,12 +34,28 @@ from torch.distributed.tensor import DTensor
 
 from meshfuse.frontend.repairs import in_place, memoized, scalar_indices, strides, truncated_normal, windows
 from meshfuse.frontend.repairs.floats import settle_floats
-from meshfuse.frontend.tracing import backward, optimizers
+from meshfuse.frontend.tracing import backward, optimizers, saving
 
 
 @contextlib.contextmanager
 def aot_autograd_patches() -> Iterator[None]:
     with _dense_tangents(), _faithful_functionalization(), _floats_stay_numbers(), _views_keep_their_offsets():
+        yield
+
+
+@contextlib.contextmanager
+def our_costs_of_saving() -> Iterator[None]:
+    """The partitioner's own are Inductor's."""
+    ops, choose_as_usual = saving.OurOps(partitioners.get_default_op_list()), partitioners.choose_saved_values_set
+
+    def choose(joint: torch.fx.Graph, *args: Any, **kwargs: Any) -> Any:
+        saving.shorten_distances(joint)
+        return choose_as_usual(joint, *args, **kwargs)
+
+    with (
+        _patched(partitioners, "get_default_op_list", lambda: ops),
+        _patched(partitioners, "choose_saved_values_set", choose),
+    ):
         yield
 
 
