@@ -15,7 +15,7 @@ from meshfuse.graph.layout import dense_strides
 from meshfuse.graph.symbolic import Symbol
 from meshfuse.kernel.specialize import with_sizes
 from meshfuse.pipeline import compile_graph
-from meshfuse.targets import installed_target
+from meshfuse.targets import installed_target, planning
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.source import header
 from meshfuse.targets.cuda.target import CudaTarget
@@ -148,3 +148,19 @@ def test_a_row_that_rounds_up_past_99_kib(target):
 
     x = torch.randint(-4, 5, (2, 140_000), generator=torch.Generator().manual_seed(0)).float()
     check(target, centre, x, x > -2, exact=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_variations_that_follow_a_guess_fit_too(kind, monkeypatch):
+    kernel = largest_kernel(kind, OPERANDS["a float and a byte"])
+    kernel = kernel.rewritten(with_sizes(kernel, dict(zip(kernel.symbols, (3000, 4096)))))
+    limits, listed = DEVICES[86], []
+    target = CudaTarget(Gpu(86, limits.multiprocessors, limits.shared_kib * 1024))
+    launchers = Launchers("kernel", kernel, target)
+    monkeypatch.setattr(planning, "choose", lambda plans: listed.extend(planning.distinct(plans)) or listed[0])
+    launchers._plan((), frozenset())
+    assert len(listed) > 8
+    for plan in listed:
+        monkeypatch.setattr(planning, "choose", lambda _, plan=plan: plan)
+        for entry in target.emit("kernel", launchers._plan((), frozenset())[0]).details:
+            assert_fits(entry, plan, limits)

@@ -2,10 +2,12 @@
 
 The order in which kinds of schedule are tried is the same for every target, and is here. A target's planner supplies
 the schedules of each kind. Planning is pure: it depends on the kernel, its sizes and the planner's own fields alone.
+After its guesses, each list goes on with variations of them, the most promising first.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 from meshfuse.kernel.attention import Attending, as_attention
 from meshfuse.kernel.axes import unroll_tiny_axes
@@ -26,6 +28,31 @@ _WORTH_TRANSPOSING = 1 << 18  # elements; a smaller tensor stays in the cache, i
 def choose(candidates: Iterator[Plan]) -> Plan:
     """The best guess. Candidates are made lazily, so the others cost nothing."""
     return next(candidates)
+
+
+def distinct(candidates: Iterable[Plan]) -> Iterator[Plan]:
+    """Leaves out repeats, as where a variation comes to the same numbers as the guess."""
+    seen = set()
+    for plan in candidates:
+        identity = plan.launches, tuple(plan.values.items())
+        if identity not in seen:
+            seen.add(identity)
+            yield plan
+
+
+def alternating(*lists: Iterator[Plan]) -> Iterator[Plan]:
+    """One plan from each list in turn, so that the first few are of every kind."""
+    waiting = deque(lists)
+    while waiting:
+        plans = waiting.popleft()
+        if plan := next(plans, None):
+            yield plan
+            waiting.append(plans)
+
+
+def scaled(count: int, factor: float) -> int:
+    """At least 1."""
+    return max(int(count * factor), 1)
 
 
 class Planner(ABC):
@@ -53,11 +80,14 @@ class Planner(ABC):
             yield from self.rows_and_columns(kernel, plan)
             yield self.in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan)
         else:
-            is_along_rows = self.runs_along_rows(kernel)
-            if not is_along_rows or (may_split and scattered_axes(kernel, plan)):
-                yield from self.columns(kernel, plan, may_split)
-            if is_along_rows:
-                yield from self.rows(kernel, plan, may_split)
+            yield from self._reductions(kernel, plan, may_split)
+
+    def _reductions(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+        if not self.runs_along_rows(kernel):
+            return self.columns(kernel, plan, may_split)
+        if may_split and scattered_axes(kernel, plan):
+            return alternating(self.columns(kernel, plan, may_split), self.rows(kernel, plan, may_split))
+        return self.rows(kernel, plan, may_split)
 
     def _in_order(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
         match kernel.kind:

@@ -11,6 +11,7 @@ from meshfuse.targets.cuda.machine import LINES
 
 BLOCK = 256  # threads, unless a schedule has a reason for another number
 LARGEST_TEAM = 512  # with more threads in a block, each would have too few registers
+BLOCK_SIZES = (BLOCK // 2, BLOCK, LARGEST_TEAM)  # those that are worth trying
 
 
 @dataclass(frozen=True)

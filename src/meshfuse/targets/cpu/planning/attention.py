@@ -24,7 +24,15 @@ def candidates(planner: Planner, cpu: Cpu, attention: Attending, plan: Plan) -> 
     tasks = plan.extent(attention.batch) * ceil_div(all_rows, rows)
     pieces = min(pieces_for(cpu, attention.kernel, plan, tasks), plan.extent(attention.tokens) // SHORTEST_PIECE)
     if pieces > 1:
-        in_pieces, size = plan.tuned("pieces", pieces)
-        split = split_outermost(attention.kernel, size, plan.prefix)
-        yield planner.after_pieces(split, in_pieces.then(split.partial, FewQueries(rows, size)))
+        yield _in_pieces(planner, attention, plan, rows, pieces)
     yield plan.then(attention.kernel, FewQueries(rows))
+    if plan.extent(attention.tokens) >= 2 * pieces * SHORTEST_PIECE > 0:
+        yield _in_pieces(planner, attention, plan, rows, 2 * pieces)
+    if rows > 1:
+        yield plan.then(attention.kernel, FewQueries(ceil_div(rows, 2)))
+
+
+def _in_pieces(planner: Planner, attention: Attending, plan: Plan, rows: int, pieces: int) -> Plan:
+    plan, size = plan.tuned("pieces", pieces)
+    split = split_outermost(attention.kernel, size, plan.prefix)
+    return planner.after_pieces(split, plan.then(split.partial, FewQueries(rows, size)))

@@ -14,6 +14,7 @@ from meshfuse.targets.splitting import widened_columns
 
 FEW_COLUMNS = 4 * WIDEST_VECTOR  # of which a masked last vector is a large part
 SHORTEST_SPLIT = 64  # positions down a column that repay a second launch
+NARROWER_TILES = (16 * WIDEST_VECTOR, 4 * WIDEST_VECTOR)  # columns, which may stay in the cache between passes
 
 
 def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
@@ -25,9 +26,17 @@ def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan, may_split
         tiles *= -(-plan.extent(kernel.parallel[-1:]) // cpu.processor.column_tile)
     is_long = plan.extent(kernel.reduced) >= SHORTEST_SPLIT
     pieces = pieces_for(cpu, widened, plan, tiles) if may_split and is_long else 1
-    if pieces > 1 or kept:
-        in_pieces, size = plan.tuned("pieces", pieces)
+
+    def in_pieces(count: int) -> Plan:
+        cut, size = plan.tuned("pieces", count)
         split = split_rows(widened, size, kept, plan.prefix)
-        yield planner.after_pieces(split, in_pieces.then(split.partial, Columns(size)))
+        return planner.after_pieces(split, cut.then(split.partial, Columns(size)))
+
+    if pieces > 1 or kept:
+        yield in_pieces(pieces)
     if kernel.parallel:
         yield plan.then(kernel, Columns())
+        narrower = (width for width in NARROWER_TILES if width < plan.extent(kernel.parallel[-1:]))
+        yield from (plan.then(kernel, Columns(width=width)) for width in narrower)
+    if may_split and is_long and cpu.threads > 1:
+        yield in_pieces(cpu.threads)

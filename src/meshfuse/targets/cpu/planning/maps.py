@@ -14,7 +14,11 @@ def candidates(cpu: Cpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
     non_temporal = overflows_the_cache(cpu, kernel, plan)
     if across := crosswise_axes(kernel):
         yield plan.then(kernel, Tiles(across, non_temporal))
+        if non_temporal:
+            yield plan.then(kernel, Tiles(across, non_temporal=False))
     if is_tiny(extent_of(kernel.axes[-1:])):
         yield plan.then(kernel, Map(len(kernel.axes), non_temporal))
     if kernel.axes:
         yield plan.then(kernel, Map(1, *non_temporal_and_peeled(cpu, kernel, plan)))
+        if non_temporal:  # the cache may be larger than the planner assumes
+            yield plan.then(kernel, Map(1, non_temporal=False))

@@ -26,12 +26,27 @@ def candidates(planner: Planner, cpu: Cpu, product: Product, plan: Plan) -> Iter
         return
     schedule = _schedule(cpu, product, plan)
     staged_bytes = 4 * schedule.task_rows * staged_pitch(product) * len(product.activations)
-    if isinstance(extent_of(product.depth), int) and staged_bytes <= KEPT_BYTES:
+    can_stage = isinstance(extent_of(product.depth), int) and staged_bytes <= KEPT_BYTES
+    if can_stage:
         yield plan.then(product.kernel, replace(schedule, is_staged=True))
     if product.loads_activations:
         yield plan.then(product.kernel, schedule)
     else:
         yield planner.in_turn(*store_activations(product, plan.prefix), plan)
+    if can_stage or product.loads_activations:
+        for other in _variations(product, replace(schedule, is_staged=can_stage)):
+            yield plan.then(product.kernel, other)
+
+
+def _variations(product: Product, guess: Skinny) -> Iterator[Skinny]:
+    if guess.slab:
+        yield replace(guess, slab=2 * guess.slab)
+    if guess.breadth % 2 == 0:
+        yield replace(guess, breadth=guess.breadth // 2)
+    if guess.stretch % (2 * guess.breadth) == 0:
+        yield replace(guess, breadth=2 * guess.breadth)
+        if product.runs_along_columns:  # otherwise a stretch is exactly one vector of results
+            yield replace(guess, stretch=guess.stretch // 2)
 
 
 def _schedule(cpu: Cpu, product: Product, plan: Plan) -> Skinny:

@@ -24,3 +24,6 @@ def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan, may_split
     if is_cached or room:
         yield plan.then(kernel, Rows(room, *stores))
     yield plan.then(merge_passes(kernel), Rows(0, *stores))
+    if any(stores):  # the cache may be larger than the planner assumes
+        yield plan.then(kernel if is_cached or room else merge_passes(kernel), Rows(room, non_temporal=False))
+    yield plan.then(kernel, Rows(0, *stores))

@@ -1,6 +1,7 @@
 """Schedules for kernels that reduce both ways, as the backward pass of a norm does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
@@ -19,7 +20,14 @@ def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan) -> Iterat
         return
     threads = min(cpu.threads, threads_for(kernel, plan))
     per_thread = -(-plan.extent(kernel.parallel) // (CARRIED_ROWS * threads))
-    plan, carriers = plan.tuned("carriers", threads * per_thread or 1)
-    split = carry_columns(kernel, carriers, plan.prefix)
-    schedule = Rows(room_for(cpu, kernel, plan), overflows_the_cache(cpu, kernel, plan), carriers=carriers)
-    yield planner.after_pieces(split, plan.then(split.partial, schedule))
+    carriers, room = threads * per_thread or 1, room_for(cpu, kernel, plan)
+    non_temporal = overflows_the_cache(cpu, kernel, plan)
+    yield _carried(planner, kernel, plan, carriers, Rows(room, non_temporal))
+    yield _carried(planner, kernel, plan, carriers, Rows(room, non_temporal=False))
+    yield _carried(planner, kernel, plan, carriers, Rows(0, non_temporal))
+
+
+def _carried(planner: Planner, kernel: Kernel, plan: Plan, carriers: int, schedule: Rows) -> Plan:
+    plan, size = plan.tuned("carriers", carriers)
+    split = carry_columns(kernel, size, plan.prefix)
+    return planner.after_pieces(split, plan.then(split.partial, replace(schedule, carriers=size)))

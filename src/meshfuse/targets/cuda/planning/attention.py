@@ -7,6 +7,7 @@ from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.attention import Attending
 from meshfuse.kernel.ir import extent_of
 from meshfuse.kernel.split import split_outermost
+from meshfuse.loops.networks import halvings
 from meshfuse.targets.cuda.machine import LINES, Gpu
 from meshfuse.targets.cuda.schedules import FewQueries
 from meshfuse.targets.plan import Plan
@@ -37,12 +38,28 @@ def candidates(planner: Planner, gpu: Gpu, attention: Attending, plan: Plan) -> 
     schedule = FewQueries(rows, tokens, warps, blocks_per_sm, cluster)
     pieces = min(sharers, chunks // (warps * FEWEST_CHUNKS))
     if pieces >= 2 * cluster:
-        in_pieces, size = plan.tuned("pieces", pieces)
-        split = split_outermost(attention.kernel, size, plan.prefix)
-        yield planner.after_pieces(split, in_pieces.then(split.partial, replace(schedule, cluster=1, pieces=size)))
+        yield _in_pieces(planner, attention, plan, schedule, pieces)
     yield plan.then(attention.kernel, schedule)
     if cluster > 1:
         yield plan.then(attention.kernel, replace(schedule, cluster=1))
+
+    for other in (sharers, 2 * sharers, sharers // 2):
+        if 1 < other <= ceil_div(chunks, warps):
+            yield _in_pieces(planner, attention, plan, schedule, other)
+    clusters = [size for size in halvings(gpu.largest_cluster) if size <= min(4 * cluster, chunks)]
+    yield from (plan.then(attention.kernel, replace(schedule, cluster=size)) for size in clusters)
+    yield plan.then(attention.kernel, replace(schedule, tokens=2 * LINES if tokens > 2 * LINES else 4 * LINES))
+    if warps == WARPS:
+        smaller = replace(schedule, warps=warps // 2, blocks_per_sm=2 * blocks_per_sm)
+        yield from (plan.then(attention.kernel, replace(smaller, cluster=size)) for size in clusters[:2])
+        if sharers > 1:
+            yield _in_pieces(planner, attention, plan, smaller, 2 * sharers)
+
+
+def _in_pieces(planner: Planner, attention: Attending, plan: Plan, schedule: FewQueries, pieces: int) -> Plan:
+    plan, size = plan.tuned("pieces", pieces)
+    split = split_outermost(attention.kernel, size, plan.prefix)
+    return planner.after_pieces(split, plan.then(split.partial, replace(schedule, cluster=1, pieces=size)))
 
 
 def _tile_rows(attention: Attending, plan: Plan, most: int) -> int:

@@ -1,11 +1,12 @@
 """Schedules for reductions along outer axes, where vectors run across neighbouring results."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of
 from meshfuse.targets.cuda.machine import WARP, Gpu
@@ -20,7 +21,7 @@ from meshfuse.targets.cuda.planning.measures import (
 )
 from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Columns
 from meshfuse.targets.plan import Plan
-from meshfuse.targets.planning import Planner
+from meshfuse.targets.planning import Planner, alternating, scaled
 from meshfuse.targets.splitting import widened_columns
 
 HELD_BYTES = 128  # of a column, per thread, in registers
@@ -31,22 +32,60 @@ MOST_IDLE = 8  # of this many threads across, one may have no column
 FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
 
 
+@dataclass(frozen=True)
+class _Factors:
+    """What the numbers of the best guess are multiplied by. Each is a power of two."""
+
+    lanes: float = 1
+    across: float = 1
+    threads: float = 1
+    unroll: float = 1
+    pieces: float = 1
+
+
+_AS_GUESSED = _Factors()
+_VARIATIONS = (
+    _Factors(pieces=2),
+    _Factors(pieces=0.5),
+    _Factors(across=0.5),
+    _Factors(unroll=2),
+    _Factors(lanes=0.5),
+    _Factors(across=2),
+    _Factors(threads=2),
+    _Factors(unroll=0.5),
+    _Factors(across=0.25),
+    _Factors(threads=0.5),
+    _Factors(lanes=0.25),
+    _Factors(lanes=0.125),
+)
+
+
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
     if schedule := _in_registers(gpu, kernel):
         yield plan.then(kernel, schedule)
-    yield _in_loops(planner, gpu, merge_passes(kernel), plan, may_split)
+    merged = merge_passes(kernel)
+    yield _in_loops(planner, gpu, merged, plan, may_split)
     if may_split and not kernel.reduces_innermost:
-        yield _in_loops(planner, gpu, merge_passes(kernel), plan, may_split=False)
+        yield _in_loops(planner, gpu, merged, plan, may_split=False)
+
+    held = (_in_registers(gpu, kernel, lanes) for lanes in halvings(widest_lanes(kernel)))
+    # Where a block's size is chosen at launch, the kernel is compiled for the usual one.
+    may_resize = not plan.is_dynamic and state_bytes(merged.reductions) <= COLUMN_STATE_BYTES
+    variations = (factors for factors in _VARIATIONS if may_resize or factors.threads == 1)
+    yield from alternating(
+        (plan.then(kernel, schedule) for schedule in held if schedule),
+        (_in_loops(planner, gpu, merged, plan, may_split, factors) for factors in variations),
+    )
 
 
-def _in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
+def _in_registers(gpu: Gpu, kernel: Kernel, most_lanes: int | None = None) -> Columns | None:
     """For short columns that are read more than once. Narrow vectors leave room for many of them in a thread."""
     length = extent_of(kernel.reduced)
     if not isinstance(length, int) or kernel.reduces_innermost or len(passes_of(kernel)) == 1:
         return None
     load_bytes = loaded_bytes(kernel) or 1
     widest = dividing(widest_lanes(kernel), _contiguous_columns(kernel))
-    lanes = max(widest // 4, min(widest, 2))
+    lanes = min(most_lanes, widest) if most_lanes else max(widest // 4, min(widest, 2))
     down = power_of_two(ceil_div(length, max(min(HELD_BYTES // (lanes * load_bytes), MOST_HELD), 1)))
     if down > DEEPEST_BLOCK:
         return None
@@ -56,12 +95,15 @@ def _in_registers(gpu: Gpu, kernel: Kernel) -> Columns | None:
     return Columns(lanes, ceil_div(length, down), across, down, in_registers=True)
 
 
-def _in_loops(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Plan:
+def _in_loops(
+    planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, factors: _Factors = _AS_GUESSED
+) -> Plan:
     kernel, kept = widened_columns(kernel, plan, widest_lanes(kernel)) if may_split else (kernel, ())
     first = split_rows(kernel, 1, kept, plan.prefix).partial if kept else kernel
     lanes = dividing(widest_lanes(first), _contiguous_columns(first))
     while lanes > 1 and state_bytes(first.reductions) * lanes > COLUMN_STATE_BYTES:
         lanes //= 2
+    lanes, threads = scaled(lanes, factors.lanes), scaled(BLOCK, factors.threads)
     vectors, length = plan.extent(first.parallel) // lanes, plan.extent(first.reduced)
     across = min(power_of_two(vectors), max(WARP, BLOCK // power_of_two(ceil_div(length, SHORTEST_PIECE))))
 
@@ -72,15 +114,17 @@ def _in_loops(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split:
     narrowest = 8 if lanes > 2 else 16  # threads whose vectors still fill a sector or two
     while across > narrowest and is_too_wide(across):
         across //= 2
-    down = min(BLOCK // across, power_of_two(length))
+    across = min(scaled(across, factors.across), threads)
+    down = min(threads // across, power_of_two(length))
     # Where blocks need many registers there are fewer, each with more loads in flight.
     is_heavy = state_bytes(first.reductions) * lanes > HEAVY_STATE_BYTES
-    blocks_per_sm = BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM
+    blocks_per_sm = (BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM) * BLOCK // threads
     tiles, slots = ceil_div(vectors, across), gpu.multiprocessors * blocks_per_sm
     pieces = _filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
+    pieces = scaled(pieces, factors.pieces) if may_split else pieces
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
     unroll = unroll_for(first, lanes) * (2 if is_heavy and (pieces > 1 or kept) and lanes > 2 else 1)
-    schedule, tuned = Columns(lanes, unroll, across, down), ("across", "down")
+    schedule, tuned = Columns(lanes, scaled(unroll, factors.unroll), across, down), ("across", "down")
     if pieces == 1 and not kept:
         return plan.then(kernel, schedule, tuned)
     plan, size = plan.tuned("pieces", pieces)

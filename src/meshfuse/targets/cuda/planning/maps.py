@@ -1,16 +1,19 @@
 """Schedules for kernels that reduce nothing."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from meshfuse.graph.symbolic import ceil_div, hint, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of, looked_up_in
+from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
 from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import BYTES_PER_BLOCK, element_bytes, widest_lanes
-from meshfuse.targets.cuda.schedules import BLOCK, Map, SharedTiles, Tiles
+from meshfuse.targets.cuda.schedules import BLOCK, BLOCK_SIZES, Map, SharedTiles, Tiles
 from meshfuse.targets.plan import Plan
 
 SMALLEST_TILE = 4  # lanes; narrower vectors waste most of each sector of memory
@@ -21,6 +24,8 @@ SELDOM_CROSSED_ROW = 2 * WARP  # vectors; most warps then have no vector that cr
 LONG_ROW = 8 * BLOCK  # vectors; most blocks then have none
 GATHERED_LANES = 4  # with more, a warp's gather would touch many lines of the cache
 MANY_BLOCKS = 16  # for each SM, so that halving their number leaves none idle
+UNROLLS = (1, 2, 4)
+TILE_BLOCKS = ((16, 16), (8, 32), (32, 8), (8, 16), (16, 8))  # threads along the innermost axis, and across it
 
 
 def _stored_lanes(kernel: Kernel, lanes: int) -> int:
@@ -46,8 +51,32 @@ def _tapped_lanes(kernel: Kernel, lanes: int) -> int:
 
 
 def candidates(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
-    schedules = [*_tiles(kernel), *_flat(gpu, kernel, plan)] if kernel.axes else [Map(1, 1, WARP)]
-    return (plan.then(kernel, schedule) for schedule in schedules)
+    return (plan.then(kernel, schedule) for schedule in _schedules(gpu, kernel, plan))
+
+
+def _schedules(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map | Tiles | SharedTiles]:
+    if not kernel.axes:
+        yield Map(1, 1, WARP)
+        return
+    tiles, flat = list(_tiles(kernel)), list(_flat(gpu, kernel, plan))
+    yield from (*tiles, *flat)
+    for tiled in tiles:
+        yield from _other_tiles(tiled)
+    yield from _other_flat(flat[0])
+
+
+def _other_tiles(guess: Tiles | SharedTiles) -> Iterator[Tiles | SharedTiles]:
+    if isinstance(guess, SharedTiles):
+        yield replace(guess, lines=2 * guess.lines)
+        yield from (replace(guess, side=guess.side // 2, lines=threads * 2 // guess.side) for threads in BLOCK_SIZES)
+        return
+    for lanes in (guess.lanes, min(guess.lanes, SMALLEST_TILE)):
+        yield from (replace(guess, lanes=lanes, block=block) for block in TILE_BLOCKS)
+
+
+def _other_flat(guess: Map) -> Iterator[Map]:
+    for lanes, threads, unroll in itertools.product(halvings(guess.lanes), BLOCK_SIZES, UNROLLS):
+        yield replace(guess, lanes=lanes, unroll=unroll, threads=threads)
 
 
 def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:

@@ -11,7 +11,7 @@ from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import has_fixed_rows, unroll_for, widest_lanes
-from meshfuse.targets.cuda.planning.rows import in_registers, in_shared_memory
+from meshfuse.targets.cuda.planning.rows import in_registers, in_shared_memory, others_in_registers
 from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Columns, InTurn, Map, Network, Residence, Rows
 from meshfuse.targets.plan import Plan
 
@@ -32,11 +32,13 @@ def scans(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         return
     if has_fixed_rows(kernel) and (schedule := in_registers(gpu, kernel, plan)):
         yield plan.then(kernel, schedule)
-    kernel, unroll = merge_passes(kernel), unroll_for(kernel, lanes)
-    team = WARP if plan.extent(kernel.reduced) <= 4 * WARP * lanes * unroll and kernel.parallel else BLOCK
-    if team == BLOCK and (schedule := in_shared_memory(gpu, kernel, plan)):
-        yield plan.then(kernel, schedule, tuned=["items"])
-    yield plan.then(kernel, Rows(lanes, Residence.GLOBAL, team, 0, max(BLOCK // 2 // team, 1), unroll=unroll))
+    merged, unroll = merge_passes(kernel), unroll_for(kernel, lanes)
+    team = WARP if plan.extent(merged.reduced) <= 4 * WARP * lanes * unroll and merged.parallel else BLOCK
+    if team == BLOCK and (schedule := in_shared_memory(gpu, merged, plan)):
+        yield plan.then(merged, schedule, tuned=["items"])
+    yield plan.then(merged, Rows(lanes, Residence.GLOBAL, team, 0, max(BLOCK // 2 // team, 1), unroll=unroll))
+    if has_fixed_rows(kernel):
+        yield from (plan.then(kernel, other) for other in others_in_registers(kernel, plan, guess=None))
 
 
 def scanned_piece(gpu: Gpu, kernel: Kernel, plan: Plan) -> int | None:

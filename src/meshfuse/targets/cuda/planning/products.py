@@ -1,7 +1,7 @@
 """Schedules for skinny products."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
@@ -14,7 +14,7 @@ from meshfuse.targets.cuda.planning.measures import merging_bytes
 from meshfuse.targets.cuda.prologue import pitch_of
 from meshfuse.targets.cuda.schedules import Skinny
 from meshfuse.targets.plan import Plan
-from meshfuse.targets.planning import Planner
+from meshfuse.targets.planning import Planner, scaled
 
 MOST_WARPS = 8  # along the depth; each leaves its own sums for the epilogue to add
 FEWEST_STEPS = 2  # per warp, to repay that
@@ -27,6 +27,30 @@ MOST_MULTIPLICATIONS = 128  # in a round, each of which is written out in the co
 LIGHT_REGISTERS = 84  # in flight and in sums, with which a thread needs at most 128 in all
 NEARLY_ALL = 7 / 8  # of the SMs, which can still use all of the memory's speed
 LONGEST_PIECE = 128 * 1024  # bytes of weights that one block reads in about the time of a second launch
+MOST_BLOCKS = 16  # that an SM of every GPU holds
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """What the numbers of the best guess are multiplied by. Each is a power of two."""
+
+    warps: float = 1
+    bands: float = 1
+    steps: float = 1
+    blocks_per_sm: float = 1
+
+
+_AS_GUESSED = _Factors()
+_VARIATIONS = (
+    _Factors(bands=2),
+    _Factors(bands=0.5),
+    _Factors(warps=0.5),
+    _Factors(steps=0.5),
+    _Factors(steps=0.5, blocks_per_sm=2),
+    _Factors(blocks_per_sm=0.5),
+    _Factors(warps=0.5, bands=2),
+    _Factors(warps=2),
+)
 
 
 def candidates(planner: Planner, gpu: Gpu, product: Product, plan: Plan) -> Iterator[Plan]:
@@ -42,6 +66,16 @@ def candidates(planner: Planner, gpu: Gpu, product: Product, plan: Plan) -> Iter
     else:
         yield planner.in_turn(*store_activations(product, plan.prefix), plan)
 
+    if product.loads_activations:
+        for other in (2 * pieces, pieces // 2):
+            if 1 < other <= plan.extent(product.depth) // (QUARTERS * RUN * FEWEST_STEPS):
+                yield _in_pieces(planner, gpu, product, plan, other)
+    if can_stage or product.loads_activations:
+        for factors in _VARIATIONS:
+            varied = _schedule(gpu, product, plan, can_stage, factors=factors)
+            if _shared_bytes(product, plan, varied) <= gpu.shared_bytes:
+                yield _then(plan, product.kernel, varied)
+
 
 def _then(plan: Plan, kernel: Kernel, schedule: Skinny) -> Plan:
     product = as_product(kernel)
@@ -56,13 +90,16 @@ def _in_pieces(planner: Planner, gpu: Gpu, product: Product, plan: Plan, pieces:
     return planner.after_pieces(split, _then(plan, split.partial, replace(schedule, pieces=size)))
 
 
-def _schedule(gpu: Gpu, product: Product, plan: Plan, is_staged: bool, pieces: int = 1) -> Skinny:
+def _schedule(
+    gpu: Gpu, product: Product, plan: Plan, is_staged: bool, pieces: int = 1, factors: _Factors = _AS_GUESSED
+) -> Skinny:
     rows, columns = _tile_rows(product, plan), plan.extent(product.columns)
     matrices = plan.extent(product.batch) * ceil_div(plan.extent(product.rows), rows) * pieces
     depth_lanes, column_lanes = _lanes(gpu, product, rows, matrices * columns)
     run, groups = max(depth_lanes, RUN), ceil_div(rows, LINES)
     all_steps = ceil_div(plan.extent(product.depth), QUARTERS * run * pieces)
     warps = min(power_of_two(ceil_div(all_steps, FEWEST_STEPS)), MOST_WARPS)
+    warps = min(scaled(warps, factors.warps), MOST_WARPS)
 
     # What one band takes in one step.
     weight_registers = max(sum(_registers(product, load, run, column_lanes) for load in product.weight_loads), 1)
@@ -79,7 +116,8 @@ def _schedule(gpu: Gpu, product: Product, plan: Plan, is_staged: bool, pieces: i
 
     # Two slots go into one multiplication, so they must have the same activations.
     has_pairs = len(product.dots) % 2 == 0 and len({dot.operands[::2] for dot in product.dots}) == 1
-    bands, warp_steps = 1 if has_pairs or column_lanes > 1 else 2, ceil_div(all_steps, warps)
+    fewest_bands = 1 if has_pairs or column_lanes > 1 else 2
+    bands, warp_steps = fewest_bands, ceil_div(all_steps, warps)
     while 4 * bands * slots * groups <= MOST_SUMS:
         # A wider tile has more weights in flight, and loads the activations again less often.
         if activation_registers * 2 > weight_registers * bands:
@@ -91,14 +129,18 @@ def _schedule(gpu: Gpu, product: Product, plan: Plan, is_staged: bool, pieces: i
         if matrices * tiles(2 * bands) < fewest_blocks * NEARLY_ALL:
             break
         bands *= 2
+    if factors.bands < 1 or 4 * bands * slots * groups <= MOST_SUMS:
+        bands = max(scaled(bands, factors.bands), fewest_bands)
     steps = ceil_div(warp_steps, ceil_div(warp_steps, most_steps(bands)))
     if not all(isinstance(axis.extent, int) for axis in product.depth):
         steps = min(power_of_two(warp_steps), most_steps(bands))
+    steps = scaled(steps, factors.steps)
 
     held = steps * (weight_registers * bands + activation_registers) + 2 * bands * slots * groups
     schedule = Skinny(depth_lanes, column_lanes, rows, bands, warps, steps, 1, is_staged, 1)
     fit_shared = gpu.shared_bytes // _shared_bytes(product, plan, schedule)
-    blocks_per_sm = max(min((2 if held <= LIGHT_REGISTERS else 1) * MOST_WARPS // warps, fit_shared), 1)
+    fit_registers = scaled((2 if held <= LIGHT_REGISTERS else 1) * MOST_WARPS // warps, factors.blocks_per_sm)
+    blocks_per_sm = max(min(fit_registers, fit_shared, MOST_BLOCKS), 1)
     turns = ceil_div(tiles(bands), max(gpu.multiprocessors * blocks_per_sm // matrices, 1))
     return replace(schedule, walkers=ceil_div(tiles(bands), turns), blocks_per_sm=blocks_per_sm)
 

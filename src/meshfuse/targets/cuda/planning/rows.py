@@ -1,11 +1,13 @@
 """Schedules for reductions along the innermost axis. A row waits as close to its threads as it fits."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.targets.cuda.machine import WARP, Gpu
@@ -23,10 +25,10 @@ from meshfuse.targets.cuda.planning.measures import (
     unroll_for,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Residence, Rows
+from meshfuse.targets.cuda.schedules import BLOCK, BLOCK_SIZES, LARGEST_TEAM, Residence, Rows
 from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.plan import Plan
-from meshfuse.targets.planning import Planner
+from meshfuse.targets.planning import Planner, alternating, scaled
 
 ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one loads while another computes
 MOST_ROW_BYTES_PER_BLOCK = 88 * 1024  # with the states that it merges, a block then still fits every GPU
@@ -37,31 +39,98 @@ LINE_ELEMENTS = 64  # 16-bit elements in a line of the cache
 SMALLEST_SHRUNK_TEAM = 8  # threads, which are quartered if over a quarter of a row's last vectors would be missing
 SHORTEST_PEELED_ROW = 16  # vectors that repay the work on a row's two ends
 CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster only adds waiting
+HELD_ITEMS = (2, 4, 1, 8)  # vectors per thread that are worth trying, the likeliest first
+MOST_HELD_LOADS = 16  # of 16 bytes, which take half of a thread's registers
+FULL_SM = 1536  # threads that an SM of every GPU holds
 
 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
-    if schedule := _staged(kernel):
-        yield plan.then(kernel, schedule)
-    if schedule := in_registers(gpu, kernel, plan):
+    def held_in_registers(schedule: Rows) -> Plan:
         tuned = ("rows_per_block", "team") if kernel.parallel else ("team",)
-        yield plan.then(kernel, schedule, () if has_fixed_rows(kernel) else tuned)
-    kernel = merge_passes(kernel)
-    if schedule := in_shared_memory(gpu, kernel, plan):
-        yield plan.then(kernel, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
-    yield from _read_again(planner, gpu, kernel, plan, may_split)
+        return plan.then(kernel, schedule, () if has_fixed_rows(kernel) else tuned)
+
+    def held_in_shared_memory(schedule: Rows) -> Plan:
+        return plan.then(merged, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
+
+    if staged := _staged(kernel):
+        yield plan.then(kernel, staged)
+    if held := in_registers(gpu, kernel, plan):
+        yield held_in_registers(held)
+    merged = merge_passes(kernel)
+    if shared := in_shared_memory(gpu, merged, plan):
+        yield held_in_shared_memory(shared)
+    yield from _read_again(planner, gpu, merged, plan, may_split)
+
+    variations = [map(held_in_registers, others_in_registers(kernel, plan, held))]
+    if shared and plan.extent(kernel.reduced) >= shared.lanes * LARGEST_TEAM:
+        variations.append(map(held_in_shared_memory, _others_in_shared_memory(gpu, merged, plan, shared)))
+        variations.append(map(held_in_registers, _in_a_clusters_registers(gpu, kernel, plan)))
+    others = _others_read_again(planner, gpu, merged, plan, may_split)
+    yield from alternating(*variations) if shared else alternating(*variations, others)
 
 
-def _read_again(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+def _read_again(
+    planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, waves: float = 2, unrolling: float = 1
+) -> Iterator[Plan]:
+    """Pieces fill the GPU with blocks `waves` times over."""
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    schedule = Rows(lanes, Residence.GLOBAL, BLOCK, items=0, peels=peels, unroll=unroll_for(kernel, lanes))
-    pieces = min(ceil_div(gpu.multiprocessors * BLOCKS_PER_SM * 2, rows), vectors // (BLOCK * SHORTEST_PIECE))
-    if may_split and pieces > 1 and rows < gpu.multiprocessors * 2:
+    unroll = scaled(unroll_for(kernel, lanes), unrolling)
+    schedule = Rows(lanes, Residence.GLOBAL, BLOCK, items=0, peels=peels, unroll=unroll)
+    blocks = scaled(gpu.multiprocessors * BLOCKS_PER_SM, waves)
+    pieces = min(ceil_div(blocks, rows), vectors // (BLOCK * SHORTEST_PIECE))
+    if may_split and pieces > 1 and rows < gpu.multiprocessors * waves:
         in_pieces, size = plan.tuned("pieces", pieces)
         split = split_rows(kernel, size, (), plan.prefix)
         yield planner.after_pieces(split, in_pieces.then(split.partial, replace(schedule, pieces=size)))
     is_crowded = plan.is_dynamic or rows >= gpu.multiprocessors * BLOCKS_PER_SM
     yield plan.then(kernel, schedule if is_crowded else replace(schedule, team=LARGEST_TEAM))
+
+
+def _others_read_again(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+    if plan.extent(kernel.reduced) < WARP * widest_lanes(kernel):
+        return
+    for waves, unrolling in ((1, 1), (4, 1), (2, 2), (2, 0.5), (8, 1)):
+        yield next(_read_again(planner, gpu, kernel, plan, may_split, waves, unrolling))
+    widest, peels = _row_lanes(kernel)
+    for lanes, team in itertools.product([widest] if peels else halvings(widest), BLOCK_SIZES):
+        yield plan.then(kernel, Rows(lanes, Residence.GLOBAL, team, 0, peels=peels, unroll=unroll_for(kernel, lanes)))
+
+
+def others_in_registers(kernel: Kernel, plan: Plan, guess: Rows | None) -> Iterator[Rows]:
+    """Other teams first, and then other blocks and narrower vectors."""
+    widest, peels = _row_lanes(kernel)
+    for lanes, block in itertools.product([widest] if peels else halvings(widest), BLOCK_SIZES):
+        vectors = max(plan.extent(kernel.reduced) // lanes, 1)
+        for most_items in HELD_ITEMS:
+            team = max(team_for(vectors, most_items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
+            items = ceil_div(vectors, team) if has_fixed_rows(kernel) else most_items
+            if team <= LARGEST_TEAM and items * loads_per_vector(kernel, lanes) <= MOST_HELD_LOADS:
+                rows_per_block = max(block // team, 1) if kernel.parallel else 1
+                yield Rows(lanes, Residence.REGISTERS, team, items, rows_per_block, peels)
+        if guess and (lanes, block) == (widest, BLOCK_SIZES[0]):
+            threads = plan.size(guess.team * guess.rows_per_block) if has_fixed_rows(kernel) else LARGEST_TEAM
+            yield replace(guess, blocks_per_sm=FULL_SM // max(threads, BLOCK_SIZES[0]))
+
+
+def _in_a_clusters_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Rows]:
+    """Unlike shared memory, registers keep every value of a row, so that no pass computes one again."""
+    lanes, peels = _row_lanes(kernel)
+    vectors = plan.extent(kernel.reduced) // lanes
+    for most_items, team in itertools.product((4, 8), (BLOCK, LARGEST_TEAM)):
+        cluster = power_of_two(ceil_div(vectors, most_items * team))
+        items = ceil_div(vectors, cluster * team)
+        fits = 1 < cluster <= gpu.largest_cluster and items * loads_per_vector(kernel, lanes) <= MOST_HELD_LOADS
+        if fits and has_fixed_rows(kernel):
+            yield Rows(lanes, Residence.REGISTERS, team, items, peels=peels, cluster=cluster)
+
+
+def _others_in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan, guess: Rows) -> Iterator[Rows]:
+    for factor, team in itertools.product((1, 2, 0.5, 4), (BLOCK, LARGEST_TEAM)):
+        cluster = min(scaled(plan.size(guess.cluster), factor), gpu.largest_cluster)
+        if schedule := _shared_by(gpu, kernel, plan, cluster, team):
+            yield schedule
+    yield replace(guess, unroll=scaled(guess.unroll, 0.5))
 
 
 def _staged(kernel: Kernel) -> Rows | None:
@@ -113,9 +182,9 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
 
 
 def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
-    lanes, peels = _row_lanes(kernel)
+    lanes, _ = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    vector_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel)) * lanes
+    vector_bytes = _kept_bytes(kernel) * lanes
     cluster = power_of_two(ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
     largest = 1 if kernel.prefixes else gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or not vectors or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
@@ -126,9 +195,18 @@ def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     # Where shared memory leaves an SM few blocks, they are larger. Large clusters of large blocks start slowly.
     block_bytes = vectors * vector_bytes // cluster
     is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 else ROW_BYTES_PER_BLOCK * 7 // 8)
-    team = LARGEST_TEAM if is_tight else BLOCK
-    items = ceil_div(vectors, cluster * team)
-    if items * team * vector_bytes + merging_bytes(kernel.reductions) > gpu.shared_bytes:
+    return _shared_by(gpu, kernel, plan, cluster, LARGEST_TEAM if is_tight else BLOCK)
+
+
+def _kept_bytes(kernel: Kernel) -> int:
+    """For each element of a row."""
+    return sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel))
+
+
+def _shared_by(gpu: Gpu, kernel: Kernel, plan: Plan, cluster: int, team: int) -> Rows | None:
+    lanes, peels = _row_lanes(kernel)
+    items = ceil_div(plan.extent(kernel.reduced) // lanes, cluster * team)
+    if items * team * lanes * _kept_bytes(kernel) + merging_bytes(kernel.reductions) > gpu.shared_bytes:
         return None
     return Rows(
         lanes,

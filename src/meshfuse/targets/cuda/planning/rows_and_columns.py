@@ -1,10 +1,13 @@
 """Schedules for kernels that reduce both ways, as the backward pass of a norm does."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
+from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning.measures import (
@@ -14,7 +17,7 @@ from meshfuse.targets.cuda.planning.measures import (
     team_for,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import LARGEST_TEAM, Residence, Rows
+from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Residence, Rows
 from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -28,32 +31,57 @@ SHORTEST_PEELED_ROW = 6  # whole vectors, for each lane that a vector would have
 WIDE_ENOUGH = 4  # lanes, with which peeling gains nothing
 
 
+@dataclass(frozen=True)
+class _Shape:
+    lanes: int
+    peels: bool
+    items: int  # vectors per thread
+    block: int  # threads, unless a team has more
+    sm_threads: int
+
+
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
     lanes, peels = _carried_lanes(kernel)
-    rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    vector_bytes = lanes * state_bytes(kernel.column_reductions)
+    vectors, vector_bytes = plan.extent(kernel.reduced) // lanes, lanes * state_bytes(kernel.column_reductions)
     items = max(power_of_two(ceil_div(vectors, LARGEST_TEAM)), FEWEST_ELEMENTS // lanes)
     if peels and 2 * vector_bytes < CARRIED_BYTES and (vectors > 2 * lanes or not has_fixed_rows(kernel)):
         items = max(items, 2)  # every thread also does the work of one peeled element
-    fits_registers = items * lanes <= MOST_ELEMENTS and items * vector_bytes <= CARRIED_BYTES
-    fits = fits_registers and vector_bytes <= COLUMN_STATE_BYTES
-    if not fits or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
+    if not _fits(kernel, plan, lanes, items) or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         return
-    team = max(team_for(max(vectors, 1), items), 2 * lanes if peels else 1)
-    rows_per_block = 1 << ((LARGEST_TEAM // team).bit_length() - 1)
     is_light = not peels and (items == 1 or (items * lanes <= FEWEST_ELEMENTS and items * vector_bytes <= LIGHT_BYTES))
-    resident = 2 * LARGEST_TEAM // (team * rows_per_block) if is_light else 1
+    yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, LARGEST_TEAM, (1 + is_light) * LARGEST_TEAM))
+
+    widths, counts = [lanes] if peels else halvings(lanes), (items, 2 * items, max(items // 2, 1))
+    for width, block, count in itertools.product(widths, (LARGEST_TEAM, BLOCK), counts):
+        if _fits(kernel, plan, width, count):
+            for sm_threads in (LARGEST_TEAM, 2 * LARGEST_TEAM):
+                yield _carried(planner, gpu, kernel, plan, _Shape(width, peels, count, block, sm_threads))
+
+
+def _fits(kernel: Kernel, plan: Plan, lanes: int, items: int) -> bool:
+    vector_bytes = lanes * state_bytes(kernel.column_reductions)
+    fits_registers = items * lanes <= MOST_ELEMENTS and items * vector_bytes <= CARRIED_BYTES
+    fits_block = plan.extent(kernel.reduced) // lanes <= items * LARGEST_TEAM
+    return fits_registers and fits_block and vector_bytes <= COLUMN_STATE_BYTES
+
+
+def _carried(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, shape: _Shape) -> Plan:
+    lanes, peels, items = shape.lanes, shape.peels, shape.items
+    rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
+    team = max(team_for(max(vectors, 1), items), 2 * lanes if peels else 1)
+    rows_per_block = 1 << (max(shape.block // team, 1).bit_length() - 1)
+    resident = shape.sm_threads // (team * rows_per_block)
     blocks_per_sm = resident if has_fixed_rows(kernel) else min(resident, 2)
     period = lanes if peels else 1  # the same number of blocks takes the rows of each alignment
     groups = min(gpu.multiprocessors * resident // period, ceil_div(rows, rows_per_block * period))
     plan, tuned_groups = plan.tuned("carriers", max(groups, 1))
     carriers = tuned_groups * period
     items = ceil_div(max(vectors, 1), team) if has_fixed_rows(kernel) else items
-    shape = team, items, rows_per_block, peels
-    schedule = Rows(lanes, Residence.REGISTERS, *shape, carriers=carriers, blocks_per_sm=blocks_per_sm)
+    layout = team, items, rows_per_block, peels
+    schedule = Rows(lanes, Residence.REGISTERS, *layout, carriers=carriers, blocks_per_sm=blocks_per_sm)
     split = carry_columns(kernel, carriers, plan.prefix)
     tuned = () if has_fixed_rows(kernel) else ("team", "rows_per_block")
-    yield planner.after_pieces(split, plan.then(split.partial, schedule, tuned))
+    return planner.after_pieces(split, plan.then(split.partial, schedule, tuned))
 
 
 def _carried_lanes(kernel: Kernel) -> tuple[int, bool]:
