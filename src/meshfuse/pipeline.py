@@ -116,11 +116,17 @@ def graphs_of_rank(sharded: Sharded, rank: int, zeroed: Collection[Node] = ()) -
 
 @progress.step("fusing")
 def compile_graph(
-    graph: Graph, targets: Targets, build: bool = True, observe: Observer | None = None, limits: Limits | None = None
+    graph: Graph,
+    targets: Targets,
+    build: bool = True,
+    observe: Observer | None = None,
+    limits: Limits | None = None,
+    autotune: bool = False,
 ) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched.
 
-    The program serves the sizes that give the same answers as `limits` has afterwards.
+    The program serves the sizes that give the same answers as `limits` has afterwards. With `autotune`, each
+    kernel's schedule is chosen by measurement.
     """
     limits = limits or Limits(graph)
     passes = Passes(observe)
@@ -142,7 +148,7 @@ def compile_graph(
     program = passes.run(reuse_memory, program)
     program = passes.run(insert_frees, program)
 
-    kernels = passes.run(plan_kernels, program, targets)
+    kernels = passes.run(plan_kernels, program, targets, autotune)
     return Program(program, kernels, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 

@@ -14,6 +14,7 @@ from meshfuse.targets import installed_target
 from meshfuse.targets.batches import BatchLaunchers
 from meshfuse.targets.launch import Launchers
 from meshfuse.targets.target import Targets
+from meshfuse.targets.tuning.launchers import MeasuredLaunchers
 
 
 class PlannedKernels(tuple[Launchers, ...]):
@@ -21,7 +22,7 @@ class PlannedKernels(tuple[Launchers, ...]):
         return "\n".join(f"{each.name}: {each.schedule}" for each in self)
 
 
-def plan_kernels(host: HostProgram, targets: Targets) -> PlannedKernels:
+def plan_kernels(host: HostProgram, targets: Targets, autotune: bool = False) -> PlannedKernels:
     """Each is planned when it is first needed, and again for each launch with other sizes."""
 
     def launchers(named: NamedKernel) -> Launchers:
@@ -29,13 +30,13 @@ def plan_kernels(host: HostProgram, targets: Targets) -> PlannedKernels:
         assert target is not None, f"a kernel was made for {named.device}"
         if named.members:
             return BatchLaunchers(named.name, named.kernel, target, named.members)
-        return Launchers(named.name, named.kernel, target, named.settled)
+        return (MeasuredLaunchers if autotune else Launchers)(named.name, named.kernel, target, named.settled)
 
     return PlannedKernels(map(launchers, host.kernels))
 
 
-def _loaded(host: HostProgram, capture_obstacle: str | None, mutated_inputs: list[int]) -> "Program":
-    return Program(host, plan_kernels(host, installed_target), capture_obstacle, mutated_inputs)
+def _loaded(host: HostProgram, capture_obstacle: str | None, mutated_inputs: list[int], autotune: bool) -> "Program":
+    return Program(host, plan_kernels(host, installed_target, autotune), capture_obstacle, mutated_inputs)
 
 
 class Program:
@@ -53,7 +54,7 @@ class Program:
         """`graph` is what went into fusion. A program that is loaded from disk has none."""
         self.host, self.capture_obstacle, self.mutated_inputs = host, capture_obstacle, mutated_inputs
         self.graph, self.launchers = graph, launchers
-        self._builds = [each.build(each.typical) for each in self.launchers] if build else []
+        self._builds = [each.prepare() for each in self.launchers] if build else []
         emitted = emit(host)
         names: dict[str, Any] = dict(emitted.names)
         names |= {kernel_variable(host, number): each for number, each in enumerate(self.launchers)}
@@ -64,7 +65,8 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         if any(isinstance(statement, Communicate) for statement in walk(self.host.statements)):
             raise pickle.PicklingError("in another process the same group's name may stand for other ranks")
-        return _loaded, (self.host, self.capture_obstacle, self.mutated_inputs)
+        autotune = any(isinstance(each, MeasuredLaunchers) for each in self.launchers)
+        return _loaded, (self.host, self.capture_obstacle, self.mutated_inputs, autotune)
 
     @progress.step("building kernels")
     def wait(self) -> None:

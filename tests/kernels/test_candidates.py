@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, device_of, generating_for, on_targets
+from harness import check, compilations, device_of, generating_for, on_targets
 from traces import trace_of
 
 from meshfuse.targets import planning
@@ -88,5 +88,5 @@ def test_every_candidate_for_attention(target, monkeypatch):
     values = whole_numbers(1, 2, 1024, 32, dtype=torch.float16).to(device_of(target))
     query, keys = torch.zeros_like(values[:, :, :2]), values.flip(2)
     for _ in each_candidate(target, monkeypatch, fewest=3):
-        with generating_for(target), trace_of(attend, (query,), target) as trace:
+        with generating_for(target), compilations(), trace_of(attend, (query,), device_of(target)) as trace:
             assert torch.equal(trace.jitted(query, keys, values), values.mean(2, keepdim=True).expand_as(query))

@@ -10,7 +10,7 @@ from torch import fx, nn
 from meshfuse.frontend.calling import direct, warm_start
 from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
 from meshfuse.frontend.calling.overlap import check_of_overlap
-from meshfuse.frontend.modes import wants_cuda_graphs
+from meshfuse.frontend.modes import wants_autotuning, wants_cuda_graphs
 from meshfuse.frontend.repairs.dynamo_graph import repair
 from meshfuse.frontend.repairs.scalar_indices import defer_returned_slices
 from meshfuse.frontend.switch import is_disabled
@@ -27,6 +27,7 @@ from meshfuse.frontend.tracing.convention import Runner
 from meshfuse.frontend.tracing.guards import recompile_unless, tighten_guards
 
 _CUDA_GRAPHS_OPTION = "triton.cudagraphs"
+_AUTOTUNE_OPTION = "max_autotune"
 
 
 def backend(
@@ -37,7 +38,7 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compile a graph that Dynamo captured: `torch.compile(model, backend="meshfuse")`."""
-    settings = Settings(cuda_graphs=wants_cuda_graphs(mode) or _read_options(options or {}))
+    settings = _settings(mode, options or {})
     if is_disabled():
         recompile_unless(is_disabled)
         return module.forward
@@ -98,11 +99,14 @@ def _compile_nested(module: fx.GraphModule, inputs: Sequence[Any], settings: Set
     return lambda args: compiled(*args)
 
 
-def _read_options(options: dict[str, Any]) -> bool:
-    """Whether they ask for CUDA graphs. The rest are Inductor's, left over from changing only `backend=`."""
-    if ignored := sorted(options.keys() - {_CUDA_GRAPHS_OPTION}):
+def _settings(mode: str | None, options: dict[str, Any]) -> Settings:
+    """The options that we do not know are Inductor's, left over from changing only `backend=`."""
+    if ignored := sorted(options.keys() - {_CUDA_GRAPHS_OPTION, _AUTOTUNE_OPTION}):
         warnings.warn(f"meshfuse ignores these options of torch.compile: {', '.join(ignored)}", stacklevel=2)
-    return bool(options.get(_CUDA_GRAPHS_OPTION))
+    return Settings(
+        cuda_graphs=wants_cuda_graphs(mode) or bool(options.get(_CUDA_GRAPHS_OPTION)),
+        autotune=wants_autotuning(mode) or bool(options.get(_AUTOTUNE_OPTION)),
+    )
 
 
 def _has_plain_interface(module: fx.GraphModule) -> bool:

@@ -6,11 +6,12 @@ if the folder cannot be read or written, kernels are compiled as if it were empt
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from meshfuse.support.version import VERSION
@@ -30,18 +31,51 @@ def directory() -> Path:
 
 def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> bytes:
     """The binary of `source` for `target`, which names the device and the compiler with its version and flags."""
-    key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
-    path = directory() / f"{key}.kernel"
-    payload = _read(path)
+    payload = fetch(source, target)
     if payload is None:
         payload = build()
-        with contextlib.suppress(OSError):
-            _write(path, payload)
-            # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
-            # with a chance that grows with its size.
-            if int(key, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
-                trim(SIZE_LIMIT)
+        put(source, target, payload)
     return payload
+
+
+def fetch(source: str, target: str) -> bytes | None:
+    return _read(_path(source, target))
+
+
+def put(source: str, target: str, payload: bytes) -> None:
+    path = _path(source, target)
+    with contextlib.suppress(OSError):
+        _write(path, payload)
+        # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
+        # with a chance that grows with its size.
+        if int(path.stem, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
+            trim(SIZE_LIMIT)
+
+
+def keep_first(source: str, target: str, payload: bytes) -> bytes:
+    """Stores `payload`, unless another process has stored one first. Returns the one that is kept."""
+    with _locked():
+        if (earlier := fetch(source, target)) is not None:
+            return earlier
+        put(source, target, payload)
+    return payload
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    """Keeps other processes out of such a block, if the folder's file system has locks."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(directory(), os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _path(source: str, target: str) -> Path:
+    key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
+    return directory() / f"{key}.kernel"
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:

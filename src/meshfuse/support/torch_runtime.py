@@ -23,6 +23,10 @@ keeps_autograd_graph = torch._C._autograd._get_current_graph_task_keep_graph
 frame_evaluation = torch._C._dynamo.eval_frame
 record_op = torch._C._profiler._RecordFunctionFast
 without_dispatch_modes = torch._C._DisableTorchDispatch
+without_function_modes = torch._C.DisableTorchFunction
+
+default_store = torch.distributed.distributed_c10d._get_default_store
+spin_gpu = torch.cuda._sleep  # for a number of cycles
 
 
 def count_users(storage: torch.UntypedStorage) -> int:

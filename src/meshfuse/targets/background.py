@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -17,6 +17,16 @@ _MOST_THREADS = 8
 def _pool(pid: int) -> futures.Executor:
     """One for each process, since threads do not survive a fork."""
     return futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), thread_name_prefix="meshfuse-compile")
+
+
+@functools.cache
+def _unfinished(pid: int) -> set[futures.Future[Any]]:
+    return set()
+
+
+def wait_until_idle() -> None:
+    """Until the pool has done all the work that it was given so far."""
+    futures.wait(_unfinished(os.getpid()).copy())
 
 
 class Job(Generic[T]):
@@ -32,7 +42,9 @@ class Job(Generic[T]):
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
-            _pool(os.getpid()).submit(self.result)
+            future, unfinished = _pool(os.getpid()).submit(self.result), _unfinished(os.getpid())
+            unfinished.add(future)
+            future.add_done_callback(unfinished.discard)
 
     def result(self) -> T:
         """Work that failed in the pool is done again, and raises here."""

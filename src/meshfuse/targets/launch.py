@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from meshfuse.graph.symbolic import Symbol
-from meshfuse.kernel.ir import Launchable
+from meshfuse.kernel.ir import Kernel, Launchable
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.kernel.specialize import LARGEST_FACTOR, largest_index, specialize, useful_factors
 from meshfuse.kernel.verify import verify
@@ -73,10 +73,14 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def _for_sizes(self, sizes: tuple[int, ...]) -> Launcher:
         return self._checking_alignment(sizes)
 
+    @property
+    def traced_sizes(self) -> tuple[int, ...]:
+        return tuple(symbol.hint for symbol in self.kernel.symbols)
+
     @cached_property
     def typical(self) -> Variant:
         """The variant for the sizes that were traced."""
-        return self._plan(tuple(symbol.hint for symbol in self.kernel.symbols), frozenset())[0]
+        return self._plan(self.traced_sizes, frozenset())[0]
 
     @cached_property
     def _checked_buffers(self) -> set[Buffer]:
@@ -92,7 +96,11 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def source(self) -> Source:
         """Of the typical variant."""
         job = self.variants.get(self.typical)
-        return job.result()[0] if job else self.target.emit(self.name, self.typical)
+        return job.result()[0] if job else self._emit(self.typical)
+
+    def prepare(self) -> Job[Any]:
+        """Starts what the first launch will need."""
+        return self.build(self.typical)
 
     def build(self, variant: Variant) -> Job[tuple[Source, Any]]:
         job = Job(functools.partial(self._build, variant))
@@ -103,29 +111,43 @@ class Launchers(dict[tuple[int, ...], Launcher]):
     def _build(self, variant: Variant) -> tuple[Source, Any]:
         for kernel, _ in variant.launches:
             verify(kernel)
-        source = self.target.emit(self.name, variant)
+        source = self._emit(variant)
         return source, self.target.build(source)
 
+    def _emit(self, variant: Variant) -> Source:
+        return self.target.emit(self.name, variant)
+
     def _plan(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> tuple[Variant, Plan]:
-        kernel, factors = self.kernel, self._factors(sizes)
-        values = {symbol.name: size // factors[symbol] for symbol, size in zip(kernel.symbols, sizes)}
-        plan = Plan(values, misaligned=misaligned)
-        parts = [specialize(part, tuple(map(factors.__getitem__, part.symbols))) for part in kernel.parts]
-        largest = max(largest_index(part, plan.values) for part in parts)
+        return self._plan_by(planning.choose, sizes, misaligned)
+
+    def _plan_by(
+        self, choose: Callable[[Iterator[Plan]], Plan], sizes: tuple[int, ...], misaligned: frozenset[Buffer]
+    ) -> tuple[Variant, Plan]:
+        parts, plan = self._specialized(sizes, misaligned)
         work = [max(plan.extent(part.axes), 1) for part in parts]
         for part, own_work in zip(parts, work):
-            plan = planning.choose(self.target.planner(own_work / sum(work)).candidates(part, plan))
-        variant = Variant(
+            plan = choose(self.target.planner(own_work / sum(work)).candidates(part, plan))
+        return self._variant(parts, plan), plan
+
+    def _specialized(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> tuple[list[Kernel], Plan]:
+        """The kernel's parts as they are for these sizes, and a plan that has no launch yet."""
+        kernel, factors = self.kernel, self._factors(sizes)
+        values = {symbol.name: size // factors[symbol] for symbol, size in zip(kernel.symbols, sizes)}
+        parts = [specialize(part, tuple(map(factors.__getitem__, part.symbols))) for part in kernel.parts]
+        return parts, Plan(values, misaligned=misaligned)
+
+    def _variant(self, parts: Sequence[Kernel], plan: Plan) -> Variant:
+        largest = max(largest_index(part, plan.values) for part in parts)
+        return Variant(
             plan.launches,
-            tuple(kernel.buffers),
+            tuple(self.kernel.buffers),
             plan.scratch,
             tuple(plan.values),
             index_dtype=torch.int32 if largest < _INT32_LIMIT else torch.int64,
-            misaligned=misaligned | (frozenset(kernel.buffers) - self._checked_buffers),
+            misaligned=plan.misaligned | (frozenset(self.kernel.buffers) - self._checked_buffers),
             settled=self.settled,
             is_side_by_side=len(plan.launches) == len(parts) > 1,
         )
-        return variant, plan
 
     def _factors(self, sizes: tuple[int, ...]) -> dict[Symbol, int]:
         """For each symbol, the power of two that the kernel is told it is a multiple of."""
@@ -153,11 +175,11 @@ class Launchers(dict[tuple[int, ...], Launcher]):
 
     def _launcher(self, sizes: tuple[int, ...], misaligned: frozenset[Buffer]) -> Launcher:
         with self._reporting_bugs():
-            if self._is_empty(sizes):
-                return _do_nothing
-            variant, plan = self._plan(sizes, misaligned)
-            source, built = self.build(variant).result()
-            run = self.target.launcher(built, source, plan)
+            return _do_nothing if self._is_empty(sizes) else self._launcher_of(*self._plan(sizes, misaligned))
+
+    def _launcher_of(self, variant: Variant, plan: Plan) -> Launcher:
+        source, built = self.build(variant).result()
+        run = self.target.launcher(built, source, plan)
         pack = struct.Struct(field_codes(variant)).pack
         packed_sizes = struct.pack(f"{len(plan.values)}q", *plan.values.values())
         if not variant.scratch:

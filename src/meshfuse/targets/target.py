@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -53,6 +54,28 @@ class ProductCosts(Protocol):
 
     def apart(self, kernel: Kernel, plan: Plan) -> float:
         """For a kernel that could have been part of a product's."""
+
+
+#: The seconds that a launch takes, in each state of the caches that matters.
+Times = tuple[float, ...]
+Timer = Callable[[Callable[[], None]], Times]
+
+
+class Stopwatch(Protocol):
+    """Times a target's launches, to choose among a kernel's plans."""
+
+    @property
+    def machine(self) -> str:
+        """What the times depend on. Equal devices give the same text."""
+
+    @property
+    def most_candidates(self) -> int:
+        """For one kernel, so that compiling them all takes little time."""
+
+    def obstacle(self, nbytes: int) -> str | None:
+        """Why launches on so much scratch data cannot be timed now, if they cannot."""
+
+    def timing(self, nbytes: int) -> AbstractContextManager[Timer]: ...
 
 
 class Target(Protocol):
@@ -107,6 +130,8 @@ class Target(Protocol):
 
     def allocate(self, size: int) -> torch.Tensor:
         """Scratch memory of `size` bytes."""
+
+    def stopwatch(self) -> Stopwatch: ...
 
 
 #: The target of each device, or None where no kernels are generated.

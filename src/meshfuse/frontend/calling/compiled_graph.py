@@ -34,17 +34,23 @@ class CompiledGraph:
     graph: Graph  # what was compiled; a loaded program has it only if other sizes may need it
 
     def __init__(
-        self, module: fx.GraphModule, role: str, replay: ReplayPlan | None, build: bool, local: Graph | None = None
+        self,
+        module: fx.GraphModule,
+        role: str,
+        replay: ReplayPlan | None,
+        build: bool,
+        local: Graph | None = None,
+        autotune: bool = False,
     ) -> None:
         """On a mesh, what is compiled is `local`: this rank's part of the module."""
         self._bugs = BugReporter(module)
-        self._replay = replay
+        self._replay, self._autotune = replay, autotune
         dump = open_dump(role, module)
         with self._bugs.watching():
             self.graph = local or to_graph(module)
             self._limits = Limits(self.graph)
             observe = dump.write_stage if dump else None
-            self._program = compile_graph(self.graph, installed_target, build, observe, self._limits)
+            self._program = compile_graph(self.graph, installed_target, build, observe, self._limits, autotune)
         if dump:
             dump.write_program(self._program)
         if build:
@@ -65,7 +71,7 @@ class CompiledGraph:
     def _compile_for(self, limits: Limits) -> Program:
         with self._bugs.watching():
             # Its kernels are built as they are launched, because the sizes that were traced will never reach them.
-            program = compile_graph(self.graph, installed_target, build=False, limits=limits)
+            program = compile_graph(self.graph, installed_target, build=False, limits=limits, autotune=self._autotune)
         program.on_bug = self._bugs.report
         return program
 
@@ -73,12 +79,12 @@ class CompiledGraph:
         """Compiles another form of the graph, which takes None for the `absent` arguments."""
         limits = Limits(graph)
         with self._bugs.watching():
-            program = compile_graph(graph, installed_target, limits=limits)
+            program = compile_graph(graph, installed_target, limits=limits, autotune=self._autotune)
         replay = self._replay
         if replay:
             replay = replace(replay, tensors=tuple(at for at in replay.tensors if at not in absent))
         variant = CompiledGraph.__new__(CompiledGraph)
-        variant.__setstate__((program, self._bugs, replay, limits, graph))
+        variant.__setstate__((program, self._bugs, replay, self._autotune, limits, graph))
         variant.wait()
         return variant
 
@@ -96,10 +102,11 @@ class CompiledGraph:
             return self._program.report()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._program, self._bugs, self._replay, self._limits, self.graph if self._limits.answers else None
+        graph = self.graph if self._limits.answers else None
+        return self._program, self._bugs, self._replay, self._autotune, self._limits, graph
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._program, self._bugs, self._replay, self._limits, self.graph = state
+        self._program, self._bugs, self._replay, self._autotune, self._limits, self.graph = state
         self._connect()
 
 
@@ -118,12 +125,14 @@ def reject_double_backward() -> None:
 class CompiledBackward:
     """A backward graph. It may never be needed, so a failure to compile it is kept until it is."""
 
-    def __init__(self, module: fx.GraphModule, replay: ReplayPlan | None, build: bool, reject_double: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, replay: ReplayPlan | None, build: bool, reject_double: bool, autotune: bool
+    ) -> None:
         self._reject_double = reject_double
         self._is_built = False
         self._graph: CompiledGraph | InternalError
         try:
-            self._graph = CompiledGraph(module, "backward", replay, build)
+            self._graph = CompiledGraph(module, "backward", replay, build, autotune=autotune)
         except InternalError as failure:
             self._graph = failure
 

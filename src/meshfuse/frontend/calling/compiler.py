@@ -19,6 +19,7 @@ from meshfuse.frontend.tracing.dynamo import untraced
 @dataclass(frozen=True)
 class Settings:
     cuda_graphs: bool = False
+    autotune: bool = False
     build: bool = True
     reject_double_backward: bool = False
     interpret: bool = False  # the off switch of a sharded function
@@ -66,7 +67,7 @@ class Compiler:
         replay = None
         if self.settings.cuda_graphs:
             replay = plan_replay(module, metadata.static_input_indices, results=metadata.num_forward_returns)
-        self.forward = CompiledGraph(module, role, replay, self.settings.build)
+        self.forward = CompiledGraph(module, role, replay, self.settings.build, autotune=self.settings.autotune)
         return boxed(self.forward.run)
 
     def _backward(self, module: fx.GraphModule, _inputs: Sequence[Any]) -> Runner:
@@ -78,6 +79,9 @@ class Compiler:
         else:
             for position in self.donated:
                 placeholders[position].meta["is_donated"] = True
-        self.backward = CompiledBackward(module, replay, self.settings.build, self.settings.reject_double_backward)
+        settings = self.settings
+        self.backward = CompiledBackward(
+            module, replay, settings.build, settings.reject_double_backward, settings.autotune
+        )
         # `loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code.
         return boxed(untraced(self.backward.run))

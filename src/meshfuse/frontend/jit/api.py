@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.jit import frames
 from meshfuse.frontend.jit.module import jit_module
-from meshfuse.frontend.modes import wants_cuda_graphs
+from meshfuse.frontend.modes import wants_autotuning, wants_cuda_graphs
 from meshfuse.frontend.switch import is_disabled
 from meshfuse.frontend.torch_internals import is_intercepted
 from meshfuse.frontend.tracing.dynamo import forget_traces, set_frame_callback, trace_even_without_tensors
@@ -36,7 +36,9 @@ def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
     A call has the results and the effects of the plain call. What cannot be traced runs in Python.
     For a module, the result is a module of the same class that shares all of the original's state.
     """
-    settings = Settings(cuda_graphs=wants_cuda_graphs(mode), reject_double_backward=True)
+    settings = Settings(
+        cuda_graphs=wants_cuda_graphs(mode), autotune=wants_autotuning(mode), reject_double_backward=True
+    )
     if fn_or_module is None:
         return functools.partial(jit, mode=mode)
     if not callable(fn_or_module):

@@ -189,7 +189,7 @@ def _compiled(module: fx.GraphModule, role: str, local: Graph, settings: Setting
     devices = {node.device for node in local.nodes if node.type and not isinstance(node.op, InMemory)}
     if settings.interpret or (settings.build and not all(map(generates_for, devices))):
         return Interpreted(local)
-    return CompiledGraph(module, role, None, settings.build, local)
+    return CompiledGraph(module, role, None, settings.build, local, settings.autotune)
 
 
 def _inputs_read(forward: Graph) -> list[int]:

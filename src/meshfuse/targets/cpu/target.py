@@ -16,9 +16,10 @@ from meshfuse.targets.cpu.native import link_symbol, load_module
 from meshfuse.targets.cpu.planning import CpuPlanner
 from meshfuse.targets.cpu.planning.measures import threads_for
 from meshfuse.targets.cpu.source import OPENMP, Entries, emit_source
+from meshfuse.targets.cpu.stopwatch import CpuStopwatch
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
-from meshfuse.targets.target import Source, Variant
+from meshfuse.targets.target import Source, Stopwatch, Variant
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int32)
 
@@ -90,3 +91,6 @@ class CpuTarget:
 
     def allocate(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def stopwatch(self) -> Stopwatch:
+        return CpuStopwatch(self.processor)

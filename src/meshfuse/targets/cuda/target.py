@@ -16,10 +16,11 @@ from meshfuse.targets.cuda.planning import CudaPlanner
 from meshfuse.targets.cuda.planning.measures import widest_lanes
 from meshfuse.targets.cuda.planning.product_costs import HopperCosts
 from meshfuse.targets.cuda.source import Entry, emit_source
+from meshfuse.targets.cuda.stopwatch import CudaStopwatch
 from meshfuse.targets.cuda.tensor_maps import encode_on, with_tensor_maps
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
-from meshfuse.targets.target import ProductCosts, Source, Variant
+from meshfuse.targets.target import ProductCosts, Source, Stopwatch, Variant
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,6 @@ class CudaTarget:
 
     def allocate(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device_index)
+
+    def stopwatch(self) -> Stopwatch:
+        return CudaStopwatch(self.device_index)
