@@ -30,7 +30,7 @@ from meshfuse.passes.implementations import choose_implementations
 from meshfuse.passes.large_products import Candidates
 from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
-from meshfuse.passes.nesting import reduce_rows_first
+from meshfuse.passes.nesting import reduce_inner_dims_first
 from meshfuse.passes.padding import pad_matmuls
 from meshfuse.passes.recompute import recompute_late_operands
 from meshfuse.passes.scatters import sort_scatters
@@ -165,7 +165,7 @@ def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fus
     graph = passes.run(recompute_late_operands, graph)
     graph = passes.run(sort_scatters, graph, targets)
     graph = passes.run(pad_matmuls, graph, targets, Candidates(graph, targets, limits))
-    graph = passes.run(reduce_rows_first, graph)
+    graph = passes.run(reduce_inner_dims_first, graph)
     graph = passes.run(scatter_into_bases, graph)
     graph = passes.run(plan_memory, graph)
 

@@ -198,3 +198,20 @@ def test_what_eager_rejects_is_rejected(expression):
         function(operands)
     with pytest.raises(eagers.type):
         meshfuse.jit(function)(operands)
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_a_row_over_one_divisor_is_exact_at_every_size(target):
+    generator = torch.Generator().manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (2, 4096 if target == "cuda" else 256, 512), generator=generator).int()
+    any_size, divisors = bits[0].view(torch.float32), bits[1, :, :1].view(torch.float32).clone()
+    divisors[:8, 0] = torch.tensor([0, -0.0, math.inf, math.nan, 1, -3, 2 - 2**-23, 2**-126])
+    near_one = (bits[0] & ~0x40000000 | 0x3E000000).view(torch.float32)
+    near_one[:, 3], near_one[:, 4], near_one[:, 12] = 0, -0.0, math.inf
+
+    def function(*tensors):
+        quotients = [dividends / tensors[-1] for dividends in tensors[:-1]]
+        return [each.masked_fill(each.isnan(), 0).view(torch.int32) for each in quotients]
+
+    report = check(target, function, any_size, near_one, near_one * divisors, divisors, exact=True)
+    assert "divide_all" in report.kernels[0].text

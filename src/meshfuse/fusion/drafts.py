@@ -13,6 +13,8 @@ from meshfuse.fusion.steps import Step
 from meshfuse.graph.ir import Node
 from meshfuse.kernel.ir import Kernel, together
 
+_MOST_MOVED = 4
+
 
 @dataclass(eq=False)
 class Draft:
@@ -20,7 +22,7 @@ class Draft:
 
     nodes: list[Node]
     kernel: Kernel | None
-    time: int
+    time: float
     calls_before: int
     needs: set[Draft] = field(default_factory=set)
     needed_by: set[Draft] = field(default_factory=set)
@@ -50,6 +52,23 @@ def can_sink(earlier: Draft, later: Draft) -> bool:
     return all(user is later or user.time > later.time for user in earlier.needed_by)
 
 
+def in_the_way(earlier: Draft, later: Draft) -> list[Draft] | None:
+    """The few kernels between the two that the later one needs, in order, if they could run before the earlier one."""
+    between = [need for need in later.needs if need.time > earlier.time]
+    for step in between:
+        stays = step.kernel is None or any(getattr(node.op, "stays_late", False) for node in step.nodes)
+        if stays or earlier in step.needs or len(between) > _MOST_MOVED:
+            return None
+        between += [need for need in step.needs if need.time > earlier.time and need not in between]
+    return sorted(between, key=lambda step: step.time)
+
+
+def move_before(anchor: Draft, moved: Sequence[Draft], steps: Collection[Draft]) -> None:
+    previous = max((step.time for step in steps if step.time < anchor.time), default=-1)
+    for number, step in enumerate(moved, 1):
+        step.time = previous + (anchor.time - previous) * number / (len(moved) + 1)
+
+
 def join(earlier: Draft, later: Draft) -> Draft:
     """One step in the place of both. The caller gives it its kernel."""
     kept, gone = (earlier, later) if can_hoist(earlier, later) else (later, earlier)
@@ -64,7 +83,7 @@ def join(earlier: Draft, later: Draft) -> Draft:
     return kept
 
 
-def time_for(steps: Collection[Draft]) -> int | None:
+def time_for(steps: Collection[Draft]) -> float | None:
     """The earliest of their times at which all of them could run as one."""
     needs = [need.time for step in steps for need in step.needs if need.nodes and need not in steps]
     users = [user.time for step in steps for user in step.needed_by if user.nodes and user not in steps]

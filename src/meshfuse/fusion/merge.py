@@ -41,6 +41,7 @@ MAX_SCALARS = 400
 MAX_DEPTH = 120
 MAX_BUFFERS = 64
 MAX_REDUCTIONS = 12
+_SHORTEST_SHEET = 32  # rows
 _SMALL_KERNEL = 1 << 14  # elements up to which a launch costs more than a bad layout
 
 
@@ -181,7 +182,9 @@ def _misfit(kernel: Kernel) -> Refusal | None:
     """Why the stores and reductions do not form rows and columns."""
     if len(kernel.reductions) > MAX_REDUCTIONS or max(store.value.depth for store in kernel.stores) > MAX_DEPTH:
         return Refusal("the kernel would be too large")
-    if any(reduction.over != frozenset(kernel.parallel) for reduction in kernel.column_reductions):
+    if any(reduction.over != frozenset(kernel.down) for reduction in kernel.column_reductions):
+        return Refusal("they reduce different axes")
+    if kernel.sheets and not _repays_sheets(kernel):
         return Refusal("they reduce different axes")
     if len(kernel.element_stores) + len(kernel.row_stores) + len(kernel.column_stores) != len(kernel.stores):
         return Refusal("they walk over different shapes")
@@ -197,6 +200,12 @@ def _misfit(kernel: Kernel) -> Refusal | None:
         if any(isinstance(scalar, Part) and scalar.reduction not in columns for scalar in after):
             return Refusal("they reduce different axes")
     return None
+
+
+def _repays_sheets(kernel: Kernel) -> bool:
+    """Whether columns can be carried along the rows of each sheet, and enough of them to leave few partial sums."""
+    has_plain_rows = kernel.reduces_innermost and len(kernel.reduced) == 1
+    return has_plain_rows and hint(extent_of(kernel.down)) >= _SHORTEST_SHEET
 
 
 def _are_disjoint(left: Access, right: Access) -> bool:

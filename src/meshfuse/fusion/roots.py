@@ -32,6 +32,7 @@ MAX_SIZE = 256
 
 MAX_REPEATED_COST = 60  # instructions that are cheaper to repeat in a few kernels than to store
 MAX_BROADCAST_COST = 16  # instructions that are cheap enough to repeat for each element they are broadcast to
+_VECTOR = 8  # elements, for which a value that is the same along a row is computed once
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ def _spread(node: Node, operand: Node) -> float:
 def _is_overlapping(view: Node) -> bool:
     (source,) = view.inputs
     return hint(view.numel) >= 2 * _spread(view, source) * hint(source.numel) > 0
+
+
+def _repeats_along_rows(view: Node) -> bool:
+    (source, *_), is_a_broadcast = view.inputs, isinstance(view.op, View) and len(view.shape) > 1
+    return is_a_broadcast and source.shape == (*view.shape[:-1], 1)
 
 
 def _is_read_once(view: Node, users: Sequence[Node]) -> bool:
@@ -122,6 +128,7 @@ class _Uses:
         self.count: dict[Node, int] = dict.fromkeys(graph.nodes, 0)
         self.spread: dict[Node, float] = dict.fromkeys(graph.nodes, 1)
         self.overlapped: set[Node] = set()  # by windows, which take each element several times
+        self.spread_over_rows: set[Node] = set()  # and not just along the last dim
         self.leaves_device: set[Node] = set()
         self.only_in: dict[Node, tuple[Node, ...]] = {}  # the one key or scanned state that it is computed for
         users = graph.users()
@@ -133,6 +140,8 @@ class _Uses:
                 is_spread = user.type and node is user.inputs[0] and not _is_read_once(user, users[user])
                 spread = _spread(user, node) if is_spread else 1
                 self.spread[node] = max(self.spread[node], spread * (self.spread[user] if user.is_view else 1))
+                if (spread > 1 and not _repeats_along_rows(user)) or (user.is_view and user in self.spread_over_rows):
+                    self.spread_over_rows.add(node)
                 if user.is_view and (user in self.overlapped or _is_overlapping(user)):
                     self.overlapped.add(node)
                 if user.type and (user.device != node.device or user in self.leaves_device):
@@ -187,7 +196,11 @@ def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
         return True  # the kernel of the reduction can finish it
     if node.numel == 1:
         return False
-    if (is_broadcast or node in uses.overlapped) and summary.cost > MAX_BROADCAST_COST:
+    is_once_a_vector = (
+        node not in uses.overlapped and node not in uses.spread_over_rows and uses.spread[node] >= _VECTOR
+    )
+    most_cost = MAX_BROADCAST_COST * (_VECTOR // 2 if is_once_a_vector else 1)
+    if (is_broadcast or node in uses.overlapped) and summary.cost > most_cost:
         return True
     # What is used again afterwards is likely to be read anyway, by the kernels that would compute this node again.
     extra_bytes = sum(size for root, size in summary.reads.items() if uses.last[root] <= uses.time[node])

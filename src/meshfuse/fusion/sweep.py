@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from meshfuse.fusion.absorb import absorb_around_products, absorb_into_selections
-from meshfuse.fusion.drafts import Draft, can_hoist, can_sink, finished, join
+from meshfuse.fusion.drafts import Draft, can_hoist, can_sink, finished, in_the_way, join, move_before
 from meshfuse.fusion.groups import group_products
 from meshfuse.fusion.large_products import LargeProducts
 from meshfuse.fusion.merge import Memory, Refusal, merge, overwrites_safely
@@ -42,7 +42,7 @@ class _Sweep:
         self.readers: dict[Node, list[Draft]] = defaultdict(list)  # by owner
         self.origins: dict[Node, list[Origin]] = {}
         self.calls = 0
-        self.last_mutating_call = -1
+        self.last_mutating_call = -1.0
         self.memory = Memory(self._storage_of, self._is_partial, lambda buffer: self.nodes[buffer] in self.aliased)
 
     def run(self, candidates: Candidates | None) -> Fusion:
@@ -196,9 +196,10 @@ class _Sweep:
     def _try_merge(self, earlier: Draft, later: Draft) -> None:
         assert earlier.kernel and later.kernel
         merged: Kernel | Refusal
+        moved = [] if can_hoist(earlier, later) or can_sink(earlier, later) else in_the_way(earlier, later)
         if earlier.device != later.device:
             merged = Refusal("they run on different devices")
-        elif not (can_hoist(earlier, later) or can_sink(earlier, later)) or earlier.time < self.last_mutating_call:
+        elif moved is None or earlier.time < self.last_mutating_call:
             merged = Refusal("another step has to run between them")
         else:
             merged = merge(earlier.kernel, later.kernel, self.memory)
@@ -206,6 +207,8 @@ class _Sweep:
             if earlier in later.needs:
                 later.boundaries.setdefault(earlier, merged.reason)
             return
+        if moved:
+            move_before(earlier, moved, self.steps)
         join(earlier, later).kernel = merged
 
     def _drop_unread_stores(self, steps: list[Draft]) -> None:

@@ -251,6 +251,12 @@ class ExpSum(Combiner):
         peak = a_peak.map(P.maximum, b_peak)
         return peak, a_sum * exp_below(a_peak, peak) + b_sum * exp_below(b_peak, peak)
 
+    def of_batch(
+        self, batch: Sequence[State[V]], total: Callable[[Combiner, Sequence[State[V]]], State[V]]
+    ) -> State[V]:
+        (peak,) = total(MAX, [(own_peak,) for own_peak, _ in batch])
+        return peak, total(SUM, [(own_sum * exp_below(own_peak, peak),) for own_peak, own_sum in batch])[0]
+
 
 class ExpSumOfValues(ExpSum):
     def state_dtypes(self, operands: Dtypes) -> Dtypes:

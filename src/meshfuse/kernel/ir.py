@@ -243,8 +243,19 @@ class Kernel:
         return [store for store in self.stores if self.reduced and store.axes == frozenset(self.parallel)]
 
     @cached_property
+    def down(self) -> tuple[Axis, ...]:
+        """The parallel axes that its column reductions run along."""
+        over = next((reduction.over for reduction in self.column_reductions), frozenset(self.parallel))
+        return tuple(axis for axis in self.parallel if axis in over)
+
+    @cached_property
+    def sheets(self) -> tuple[Axis, ...]:
+        """The other parallel axes. Each position along them has columns of its own, as each sample of a batch may."""
+        return tuple(axis for axis in self.parallel if axis not in self.down)
+
+    @cached_property
     def column_stores(self) -> list[Store]:
-        return [store for store in self.stores if self.parallel and store.axes == frozenset(self.reduced)]
+        return [store for store in self.stores if self.down and store.axes == frozenset(self.sheets + self.reduced)]
 
     @cached_property
     def colliding(self) -> tuple[Axis, ...]:

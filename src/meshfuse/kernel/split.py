@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from meshfuse.graph.symbolic import Axis, Size
 from meshfuse.kernel.axes import coalesce, in_memory_order
-from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position, scalars_of
-from meshfuse.kernel.scalars import Buffer, Load, Part, Reduction, Rewriter, Scalar, load, walk
+from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position, footprint, scalars_of
+from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, load, looked_up_in, walk
 
 Scratch = tuple[tuple[Buffer, Size], ...]  # each buffer with its number of elements
 
@@ -101,21 +101,28 @@ def split_outermost(kernel: Kernel, pieces: Size, prefix: str) -> Split:
 @functools.lru_cache(maxsize=256)
 def carry_columns(kernel: Kernel, pieces: Size, prefix: str) -> Split:
     """Each piece walks some of the rows and carries its share of the column reductions along."""
-    states, merge, scratch = _defer(kernel.column_reductions, kernel.reduced, (), pieces, prefix)
-    piece = piece_axis(pieces)
+    columns, piece = kernel.sheets + kernel.reduced, piece_axis(pieces)
+    states, merge, scratch = _defer(kernel.column_reductions, columns, (), pieces, prefix)
     partial = Kernel(kernel.axes, kernel.reduced, (*kernel.element_stores, *kernel.row_stores, *states))
-    finish = Kernel((piece, *kernel.reduced), (piece,), tuple(store.rewritten(merge) for store in kernel.column_stores))
-    return Split(partial, finish, None, scratch)
+    finish = Kernel((piece, *columns), (piece,), tuple(store.rewritten(merge) for store in kernel.column_stores))
+    return Split(partial, coalesce(finish), None, scratch)
 
 
 @functools.lru_cache(maxsize=256)
 def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch]:
-    """One kernel for the rows and one for the columns, for rows too long to carry columns along."""
+    """One kernel for the rows and one for the columns, for rows too long to carry columns along.
+
+    The second reads the first one's results, unless computing them again reads less.
+    """
     last_stage = max(reduction.stage for reduction in kernel.row_reductions)
     saved = _per_row_inputs(kernel, kernel.column_stores, last_stage, prefix)
+    results = [store for store in kernel.element_stores if store.mask is TRUE and not looked_up_in(store.offset)]
+    choices = (reading(kernel, kernel.column_stores, [*known, *saved]) for known in (results, []))
+    columns = min(choices, key=lambda choice: sum(map(footprint, choice.loads)))
+    saved = [store for store in saved if store.buffer in columns.buffers]
     rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
     scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
-    return [coalesce(rows), coalesce(reading(kernel, kernel.column_stores, saved))], scratch
+    return [coalesce(rows), coalesce(columns)], scratch
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ def _problems(kernel: Kernel) -> Iterator[str]:
     for store in kernel.stores:
         yield from _problems_of_store(kernel, store)
     for scope in kernel.scopes:
-        if scope.over & axes and scope.over not in (frozenset(kernel.reduced), frozenset(kernel.parallel)):
+        if scope.over & axes and scope.over not in (frozenset(kernel.reduced), frozenset(kernel.down)):
             yield "has a reduction that runs neither along its rows, nor down its columns, nor over axes of its own"
     if kernel.kind.is_ordered and any(span != frozenset(kernel.reduced) for span in kernel.spans):
         yield "has a scan, a selection or a reduction that does not run along its rows"
@@ -39,7 +39,11 @@ def _problems(kernel: Kernel) -> Iterator[str]:
 
 
 def _problems_of_store(kernel: Kernel, store: Store) -> Iterator[str]:
-    if store.axes not in (frozenset(kernel.axes), frozenset(kernel.parallel), frozenset(kernel.reduced)):
+    if store.axes not in (
+        frozenset(kernel.axes),
+        frozenset(kernel.parallel),
+        frozenset(kernel.sheets + kernel.reduced),
+    ):
         yield f"stores {store.buffer} neither once an element, nor once a row, nor once a column"
     varies_along = axes_of(store.offset).union(*(scalar.axes for scalar in store.scalars))
     # The number of a piece is no axis of the kernel: the schedule gives it its value.

@@ -9,7 +9,18 @@ from meshfuse.frontend.aten.dtypes import ORDINARY, STORABLE
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph.builder import Tensor, broadcast_shapes
 from meshfuse.graph.combiners import MAX, MIN, PRODUCT, SUM, Simple
-from meshfuse.graph.ir import BAD_INDEX, Accumulate, Accumulation, Check, Gather, Scatter, Shape, looked_up, positions
+from meshfuse.graph.ir import (
+    BAD_INDEX,
+    Accumulate,
+    Accumulation,
+    Check,
+    Gather,
+    Iota,
+    Scatter,
+    Shape,
+    looked_up,
+    positions,
+)
 from meshfuse.graph.symbolic import Size
 
 
@@ -45,6 +56,14 @@ def accumulated(combiner: Simple, base: Tensor, at: Sequence[Size], values: Tens
     base = base if base.constant is None else base.widened()
     operands = [base, values.to(base.dtype), *(index.expand(values.shape) for index in indices)]
     return base.builder.tensor(Accumulate(tuple(at), Accumulation(combiner)), operands, base.type)
+
+
+def one_in_each_line(base: Tensor, dim: int, values: Tensor, index: Tensor) -> Tensor:
+    """Adds a value to each line of a constant along `dim`, where both have extent 1. As a map, this fuses."""
+    places = base.builder.iota(positions(base.shape)[dim], base.shape, base.device).to(torch.int64)
+    start = values.to(base.dtype).filled(base.constant)
+    sums = (start.widened() + values.to(base.dtype).widened()).to(base.dtype)
+    return sums.expand(base.shape).where(places.equals(index.expand(base.shape)), base)
 
 
 @lowers(aten.embedding.default, when=can_look_up, dtypes=STORABLE)
@@ -127,6 +146,16 @@ def _can_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, accu
     return has_integer_indices(x, indices) or _fills_under_mask(indices, values)
 
 
+def _picks_from_each_row(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> bool:
+    """Whether it is the gradient of `x[arange(len(x)), labels]`."""
+    if x.constant is None or x.dtype == torch.bool or x.rank != 2 or len(indices) != 2:
+        return False
+    rows, labels = indices
+    if rows is None or labels is None or not rows.shape == labels.shape == values.shape == x.shape[:1]:
+        return False
+    return rows.node.op == Iota(positions(rows.shape)[0])
+
+
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, when=_can_put, dtypes=STORABLE)
 def index_put(
     site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
@@ -135,6 +164,10 @@ def index_put(
     if _fills_under_mask(indices, values):
         dim, mask = next((dim, index) for dim, index in enumerate(indices) if index is not None)
         return x.unless(placed_at(mask, dim, x.shape), values.reshape(()))
+    if accumulate and _picks_from_each_row(x, indices, values):
+        assert indices[1]
+        chosen = in_range(indices[1], x.shape[1], wraps=True)
+        return one_in_each_line(x, 1, values.reshape((x.shape[0], 1)), chosen.reshape((x.shape[0], 1)))
     if accumulate:
         indices = [index and in_range(index, x.shape[dim], wraps=True) for dim, index in enumerate(indices)]
     shape, at, placed = advanced_indexing(x, indices)

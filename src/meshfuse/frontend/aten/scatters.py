@@ -8,7 +8,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.frontend.aten.dtypes import FLOATS, INTEGERS, NUMBERS
-from meshfuse.frontend.aten.indexing import accumulated, can_look_up, has_same_rank, in_range, index_along, placed_at
+from meshfuse.frontend.aten.indexing import (
+    accumulated,
+    can_look_up,
+    has_same_rank,
+    in_range,
+    index_along,
+    one_in_each_line,
+    placed_at,
+)
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.frontend.aten.taps import has_elements
 from meshfuse.graph import primitives as P
@@ -56,6 +64,9 @@ def scatter_reduce(
     values = values.view(index.shape, positions(index.shape)) if values.rank else values.expand(index.shape)
     # The index may be smaller than x along the other dims too.
     covered = with_extent(index.shape, dim, x.shape[dim])
+    is_a_sum = _COMBINERS[reduce] is SUM and reduce != "mean" and include_self and x.dtype != torch.bool
+    if is_a_sum and x.constant is not None and covered == x.shape and index.shape[dim] == 1:
+        return one_in_each_line(x, dim, values, in_range(index, x.shape[dim]))
     part = x.view(covered, positions(covered))
     at = index_along(dim, part, index.shape)
     result = _reduced_into(part, at, values, in_range(index, x.shape[dim]), reduce, include_self).to(x.dtype)

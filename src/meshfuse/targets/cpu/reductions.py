@@ -110,13 +110,13 @@ def rows_and_columns(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
         _slots(code, extent_of(kernel.reduced), code.processor.cached_row),
     )
     columns = [Accumulator(code, reduction, code.lanes, slots) for reduction in kernel.column_reductions]
-    with tasks(code, (carriers,)) as (carrier, numbers):
+    with tasks(code, (*kernel.sheets, carriers)) as (carrier, numbers):
         run = Run(carrier, kernel.reduced)
         with code.loop(0, run.count) as slot:
             for total in columns:
                 total.clear(slot)
-        with code.loop(*part_of(code, extent_of(kernel.parallel), (numbers[carriers], carriers.extent))) as number:
-            one_row(code, kernel, schedule, task_at(carrier, kernel.parallel, number)[0], None, columns)
+        with code.loop(*part_of(code, extent_of(kernel.down), (numbers[carriers], carriers.extent))) as number:
+            one_row(code, kernel, schedule, task_at(carrier, kernel.down, number)[0], None, columns)
         for ((point, slot),) in run.batches(1):
             for total in columns:
                 publish(point, total.reduction, total.get(slot))

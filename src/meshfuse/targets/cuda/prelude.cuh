@@ -66,6 +66,26 @@ __device__ inline T maximum(T a, T b) { return b > a || b != b ? b : a; }
 template <class T>
 __device__ inline T minimum(T a, T b) { return b < a || b != b ? b : a; }
 
+// IEEE quotients by one divisor, for half the instructions. A product with the rounded reciprocal, corrected once by its
+// exact remainder, is rounded correctly (Brisebarre, Muller and Raina, 2004), unless a step overflows or underflows.
+template <int N>
+__device__ inline Vec<float, N> divide_all(Vec<float, N> dividends, float divisor) {
+  const float reciprocal = 1 / divisor, size = fabsf(divisor);
+  Vec<float, N> quotients;
+  float largest = 0;
+  u32 least = ~0u;  // twice the bits of a magnitude, less one, so that a zero does not count
+  LANES(N) {
+    const float guess = dividends[l] * reciprocal;
+    quotients.set(l, copysignf(fmaf(fmaf(-divisor, guess, dividends[l]), reciprocal, guess), guess));
+    largest = fmaxf(largest, fabsf(dividends[l]));
+    least = minimum(least, 2 * bit_cast<u32>(dividends[l]) - 1);
+  }
+  const bool is_safe = size > 0x1p-100f && size < 0x1p100f && largest < fminf(size * 0x1p120f, 0x1p120f) &&
+                       least >= 2 * bit_cast<u32>(fmaxf(size * 0x1p-100f, 0x1p-100f));
+  if (__builtin_expect(!is_safe, 0)) LANES(N) quotients.set(l, dividends[l] / divisor);
+  return quotients;
+}
+
 template <class T>
 __device__ inline auto as_unsigned(T x) {
   if constexpr (sizeof(T) == 8) return u64(x);

@@ -55,6 +55,7 @@ C_TYPES = {
 }
 MEMORY_TYPES = C_TYPES | {torch.bool: "u8"}  # see `as_bools`
 _HALF_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_FEWEST_DIVIDENDS = 4  # that repay a reciprocal
 _BARRIERS = {
     Among.WARP: "__syncwarp();",
     Among.BLOCK: "__syncthreads();",
@@ -104,6 +105,15 @@ def _is_pairwise(statement: Compute) -> bool:
     return makes_halves and (statement.primitive is P.cast or statement.primitive.packed is not None)
 
 
+def _shares_a_divisor(statement: Compute) -> bool:
+    is_float_division = statement.primitive is P.div and statement.result.dtype == torch.float32
+    return is_float_division and statement.operands[0].lanes >= _FEWEST_DIVIDENDS and statement.operands[1].lanes == 1
+
+
+def _is_lane_by_lane(statement: Compute) -> bool:
+    return statement.result.lanes > 1 and not _is_pairwise(statement) and not _shares_a_divisor(statement)
+
+
 class _Printer:
     def __init__(self, code: Code) -> None:
         self.uses = Counter(value for statement in every_statement(code.body) for value in operands_of(statement))
@@ -113,7 +123,7 @@ class _Printer:
         """Neighbouring operations on vectors share one loop over the lanes."""
         run: list[Compute] = []
         for statement in statements:
-            joins = isinstance(statement, Compute) and statement.result.lanes > 1 and not _is_pairwise(statement)
+            joins = isinstance(statement, Compute) and _is_lane_by_lane(statement)
             result = getattr(statement, "result", None)
             is_independent = isinstance(statement, Compute) and result and result.lanes == 1
             if run and not is_independent and not (joins and result and result.lanes == run[0].result.lanes):
@@ -189,6 +199,8 @@ class _Printer:
         match statement:
             case Compute(result) if result.lanes == 1:
                 yield f"const {declared} = {self.expression(statement)};"
+            case Compute() if _shares_a_divisor(statement):
+                yield f"const {declared} = divide_all({', '.join(map(self.whole, statement.operands))});"
             case Compute(result):
                 yield f"{declared}; LANES({result.lanes // 2}) {result.name}.pair[l] = {self.pairwise(statement)};"
             case Pick(result, source, first) if result.lanes == 1:

@@ -109,7 +109,8 @@ def rows_and_columns(code: CudaCode, kernel: Kernel, schedule: Rows) -> Geometry
                 publish(point, reduction, state)
         with code.when(code.y.equals(0)):
             point.store(kernel.column_stores)
-    return Geometry(carried.carriers, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
+    blocks = extent_of(kernel.sheets) * carried.carriers
+    return Geometry(blocks, schedule.team, schedule.rows_per_block, 1, schedule.blocks_per_sm)
 
 
 class _CarriedRows:
@@ -124,9 +125,16 @@ class _CarriedRows:
         self.code, self.kernel, self.schedule = code, kernel, schedule
         self.carriers, self.items = schedule.carriers, schedule.items
         self.period = schedule.lanes if schedule.peels else 1
-        self.rows = extent_of(kernel.parallel)
+        self.rows = extent_of(kernel.down)
         self.has_whole_turns = self.rows % (schedule.rows_per_block * self.period) == 0
-        group, self.phase = code.split_block(self.period)
+        if kernel.sheets:  # whose rows are never peeled
+            sheet, self.carrier = code.split_block(self.carriers)
+            group, self.phase = self.carrier, code.constant(0)
+            number = Axis("sheet", extent_of(kernel.sheets))
+            self.sheet = Point(code, positions_at(number, kernel.sheets), {number: sheet})
+        else:
+            self.sheet, self.carrier = Point(code), code.block
+            group, self.phase = code.split_block(self.period)
         self.first_cycle = group.map(index_mul, code.size(schedule.rows_per_block))
 
     @property
@@ -143,9 +151,9 @@ class _CarriedRows:
 
         # With the phase as an axis of its own, the peeling is seen to be the same in every turn.
         cycle, phase = Axis("cycle", ceil_div(self.rows, self.period)), Axis("phase", self.period)
-        positions = positions_at(cycle * self.period + phase if schedule.peels else cycle, self.kernel.parallel)
-        counters = {cycle: number, phase: self.phase, piece_axis(self.carriers): code.block}
-        row = Point(code).at(positions, counters, 1, guard)
+        positions = positions_at(cycle * self.period + phase if schedule.peels else cycle, self.kernel.down)
+        counters = {cycle: number, phase: self.phase, piece_axis(self.carriers): self.carrier}
+        row = self.sheet.at(positions, counters, 1, guard)
         return Walk(self.kernel, row, schedule.lanes, code.x, schedule.team, schedule.peels)
 
 

@@ -11,6 +11,7 @@ from meshfuse.graph.symbolic import Size, is_fixed_below, larger
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.large_products import as_large_product
 from meshfuse.kernel.scalars import Buffer
+from meshfuse.kernel.scopes import Kind
 from meshfuse.loops.ir import WaitForPrevious
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
@@ -37,6 +38,7 @@ from meshfuse.targets.target import Source, Variant
 
 _BRIEF_KERNEL = 1 << 16  # elements that take less time than starting the next kernel does
 _ALONE = ("const Arguments& arguments = passed;", "const u32 block = blockIdx.x;")
+_FROM_THE_END = ("const Arguments& arguments = passed;", "const u32 block = gridDim.x - 1 - blockIdx.x;")
 _AFTER_MAPS = ("const Arguments& arguments = passed.arguments;", "const u32 block = blockIdx.x;")
 _MEMBER_OF_BATCH: tuple[str, ...] = (
     "const int member = passed.member_of(blockIdx.x);",
@@ -106,7 +108,7 @@ def emit_source(name: str, variant: Variant, gpu: Gpu) -> Source:
     entries = []
     for number, body in enumerate(bodies):
         entry_name = name + f"_step{number}" * (number > 0)
-        own_parameter, opening = "Parameter", _MEMBER_OF_BATCH if variant.capacity else _ALONE
+        own_parameter, opening = "Parameter", _MEMBER_OF_BATCH if variant.capacity else body.opening
         if body.tensor_maps:
             own_parameter, opening = f"WithMaps<Arguments, {len(body.tensor_maps)}>", _AFTER_MAPS
         numbered = tuple((variant.all_buffers.index(each.buffer), each) for each in body.tensor_maps)
@@ -139,6 +141,7 @@ class _Body:
     shared_bytes: Size
     declarations: Sequence[str] = ()  # that go before the function
     tensor_maps: tuple[large_products.TensorMap, ...] = ()
+    opening: tuple[str, ...] = _ALONE
 
 
 def _body(kernel: Kernel, schedule: Schedule, variant: Variant, gpu: Gpu) -> _Body:
@@ -148,7 +151,16 @@ def _body(kernel: Kernel, schedule: Schedule, variant: Variant, gpu: Gpu) -> _Bo
     geometry = _generate(code, kernel, schedule)
     verify(code, thread_numbers=(code.x, code.y))
     shared_bytes = larger(code.shared_bytes, code.peak_shared_bytes)
-    return _Body(str(schedule), [*_buffers(kernel), *_sizes(variant), *print_body(code)], geometry, shared_bytes)
+    lines = [*_buffers(kernel), *_sizes(variant), *print_body(code)]
+    opening = _FROM_THE_END if _starts_from_the_end(kernel, schedule) else _ALONE
+    return _Body(str(schedule), lines, geometry, shared_bytes, opening=opening)
+
+
+def _starts_from_the_end(kernel: Kernel, schedule: Schedule) -> bool:
+    """A matmul or a sum leaves the end of its tensors in L2. A map or a norm starts there, and leaves their start."""
+    has_rows_to_a_block = isinstance(schedule, Rows) and schedule.cluster == 1 and schedule.carriers is None
+    is_plain = kernel.kind in (Kind.MAP, Kind.ROWS) and (has_rows_to_a_block or isinstance(schedule, Map))
+    return is_plain and bool(kernel.element_stores) and not is_fixed_below(extent_of(kernel.axes), _BRIEF_KERNEL)
 
 
 def _large_product(kernel: Kernel, tiling: Tiling, variant: Variant, gpu: Gpu) -> _Body:

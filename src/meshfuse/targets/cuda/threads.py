@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from meshfuse.graph.combiners import Combiner, Simple
+from meshfuse.graph.combiners import EXP_SUM, Combiner, ExpSum, Simple
 from meshfuse.graph.symbolic import Size
 from meshfuse.kernel.scalars import Reduction
 from meshfuse.loops.accumulate import State, choose, identity_of
@@ -29,18 +29,20 @@ def _put_in_shared_memory(
     return arrays
 
 
-def _across_lanes(code: CudaCode, reduction: Reduction, state: State, width: Value, most: int = WARP) -> State:
+def _across_lanes(code: CudaCode, combiner: Combiner, state: State, width: Value, most: int = WARP) -> State:
     """Merge the states of each `width` neighbouring threads of a warp. All of them get the result."""
+    if isinstance(combiner, ExpSum):  # with the peak found first, each sum is scaled just once
+        return EXP_SUM.of_batch([state], lambda simple, states: _across_lanes(code, simple, states[0], width, most))
     distance = most // 2
     while distance:
         is_inside = width > distance
         if is_inside.constant is not False:
             other = tuple(code.exchange(part, distance) for part in state)
-            if isinstance(reduction.combiner, Simple):
-                merged = reduction.combiner.merge(state, other)
+            if isinstance(combiner, Simple):
+                merged = combiner.merge(state, other)
             else:  # merging in the same order on both sides, they round alike
                 is_low = (code.x & distance).equals(0)
-                merged = reduction.combiner.merge(choose(is_low, state, other), choose(is_low, other, state))
+                merged = combiner.merge(choose(is_low, state, other), choose(is_low, other, state))
             state = choose(is_inside, merged, state)
         distance //= 2
     return state
@@ -53,7 +55,7 @@ def _at_most(size: Size, limit: int) -> int:
 def across_team(code: CudaCode, states: States, team: Size, parity: Value | None = None) -> States:
     """Merge along threadIdx.x. Inside a loop, `parity` alternates between two places so that one barrier is enough."""
     threads = code.size(team)
-    states = {reduction: _across_lanes(code, reduction, state, threads) for reduction, state in states.items()}
+    states = {reduction: _across_lanes(code, reduction.combiner, state, threads) for reduction, state in states.items()}
     if not states or (threads > WARP).constant is False:
         return states
     results = {reduction: [code.array(part.dtype, 1) for part in state] for reduction, state in states.items()}
@@ -71,7 +73,9 @@ def across_team(code: CudaCode, states: States, team: Size, parity: Value | None
         for reduction in states:
             identity = identity_of(code, reduction.combiner, reduction.dtypes)
             theirs = choose(is_present, tuple(code.get(array, slot) for array in arrays[reduction]), identity)
-            _set_all(code, results, {reduction: _across_lanes(code, reduction, theirs, code.constant(most), most)})
+            _set_all(
+                code, results, {reduction: _across_lanes(code, reduction.combiner, theirs, code.constant(most), most)}
+            )
     return {reduction: tuple(map(code.get, arrays)) for reduction, arrays in results.items()}
 
 
@@ -137,7 +141,7 @@ def across_cluster(code: CudaCode, states: States, cluster: Size) -> States:
     merged = {}
     for reduction in states:
         theirs = tuple(code.get_from_block(array, code.constant(0), rank) for array in arrays[reduction])
-        merged[reduction] = _across_lanes(code, reduction, theirs, code.size(cluster), most)
+        merged[reduction] = _across_lanes(code, reduction.combiner, theirs, code.size(cluster), most)
     return merged
 
 

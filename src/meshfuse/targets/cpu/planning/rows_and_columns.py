@@ -19,7 +19,7 @@ def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan) -> Iterat
     if len(kernel.reduced) > 1 or not is_cached or not fills_vectors_along_rows(kernel):
         return
     threads = min(cpu.threads, threads_for(kernel, plan))
-    per_thread = -(-plan.extent(kernel.parallel) // (CARRIED_ROWS * threads))
+    per_thread = -(-plan.extent(kernel.down) // (CARRIED_ROWS * threads))
     carriers, room = threads * per_thread or 1, room_for(cpu, kernel, plan)
     non_temporal = overflows_the_cache(cpu, kernel, plan)
     yield _carried(planner, kernel, plan, carriers, Rows(room, non_temporal))

@@ -14,6 +14,7 @@ from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
+    filling_waves,
     loaded_bytes,
     state_bytes,
     unroll_for,
@@ -29,7 +30,6 @@ MOST_HELD = 32  # positions per thread, each of which is written out in the code
 DEEPEST_BLOCK = 32  # threads down a column; more would leave too few across for whole sectors of memory
 HEAVY_STATE_BYTES = 32  # per vector; beyond it a block needs so many registers that an SM holds fewer
 MOST_IDLE = 8  # of this many threads across, one may have no column
-FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _in_loops(
     is_heavy = state_bytes(first.reductions) * lanes > HEAVY_STATE_BYTES
     blocks_per_sm = (BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM) * BLOCK // threads
     tiles, slots = ceil_div(vectors, across), gpu.multiprocessors * blocks_per_sm
-    pieces = _filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
+    pieces = filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
     pieces = scaled(pieces, factors.pieces) if may_split else pieces
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
     unroll = unroll_for(first, lanes) * (2 if is_heavy and (pieces > 1 or kept) and lanes > 2 else 1)
@@ -142,9 +142,3 @@ def _contiguous_columns(kernel: Kernel) -> Size:
             break
         run = (axis, *run)
     return extent_of(run)
-
-
-def _filling_waves(tiles: int, slots: int) -> int:
-    """The fewest pieces to a tile that leave few of the GPU's slots empty in the last wave of blocks."""
-    choices = [max(waves * slots // tiles, 1) for waves in (1, 2, 3)]
-    return max(choices, key=lambda pieces: min(pieces * tiles / (ceil_div(pieces * tiles, slots) * slots), FULL_WAVE))

@@ -10,6 +10,7 @@ BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
 VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory
 SHORTEST_PIECE = 8  # vectors per thread, below which a second launch costs more than it gains
+FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
 COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memory
 
 
@@ -57,6 +58,12 @@ def has_whole_vectors(kernel: Kernel) -> bool:
 
 def has_fixed_rows(kernel: Kernel) -> bool:
     return all(isinstance(axis.extent, int) for axis in kernel.reduced)
+
+
+def filling_waves(tiles: int, slots: int) -> int:
+    """The fewest pieces to a tile that leave few of the GPU's slots empty in the last wave of blocks."""
+    choices = [max(waves * slots // tiles, 1) for waves in (1, 2, 3)]
+    return max(choices, key=lambda pieces: min(pieces * tiles / (ceil_div(pieces * tiles, slots) * slots), FULL_WAVE))
 
 
 def team_for(vectors: int, items: int) -> int:

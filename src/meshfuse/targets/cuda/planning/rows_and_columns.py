@@ -12,6 +12,7 @@ from meshfuse.loops.positions import dividing
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
+    filling_waves,
     has_fixed_rows,
     state_bytes,
     team_for,
@@ -28,6 +29,7 @@ LIGHT_BYTES = 96  # the same, where an SM is to hold twice the threads
 FEWEST_ELEMENTS = 8  # per thread, to repay its part in merging a row's states
 MOST_ELEMENTS = 32  # per thread, in registers
 SHORTEST_PEELED_ROW = 6  # whole vectors, for each lane that a vector would have without peeling
+FEWEST_ROWS = 16  # of a sheet, that repay one more set of partial sums
 WIDE_ENOUGH = 4  # lanes, with which peeling gains nothing
 
 
@@ -42,6 +44,8 @@ class _Shape:
 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
     lanes, peels = _carried_lanes(kernel)
+    if lanes > WIDE_ENOUGH and not peels and lanes * state_bytes(kernel.column_reductions) > COLUMN_STATE_BYTES:
+        lanes = WIDE_ENOUGH
     vectors, vector_bytes = plan.extent(kernel.reduced) // lanes, lanes * state_bytes(kernel.column_reductions)
     items = max(power_of_two(ceil_div(vectors, LARGEST_TEAM)), FEWEST_ELEMENTS // lanes)
     if peels and 2 * vector_bytes < CARRIED_BYTES and (vectors > 2 * lanes or not has_fixed_rows(kernel)):
@@ -67,13 +71,16 @@ def _fits(kernel: Kernel, plan: Plan, lanes: int, items: int) -> bool:
 
 def _carried(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, shape: _Shape) -> Plan:
     lanes, peels, items = shape.lanes, shape.peels, shape.items
-    rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
+    rows, vectors = plan.extent(kernel.down), plan.extent(kernel.reduced) // lanes
     team = max(team_for(max(vectors, 1), items), 2 * lanes if peels else 1)
     rows_per_block = 1 << (max(shape.block // team, 1).bit_length() - 1)
     resident = shape.sm_threads // (team * rows_per_block)
     blocks_per_sm = resident if has_fixed_rows(kernel) else min(resident, 2)
     period = lanes if peels else 1  # the same number of blocks takes the rows of each alignment
     groups = min(gpu.multiprocessors * resident // period, ceil_div(rows, rows_per_block * period))
+    if kernel.sheets:
+        filling = filling_waves(max(plan.extent(kernel.sheets), 1), gpu.multiprocessors * resident)
+        groups = min(filling, rows // max(rows_per_block, FEWEST_ROWS))
     plan, tuned_groups = plan.tuned("carriers", max(groups, 1))
     carriers = tuned_groups * period
     items = ceil_div(max(vectors, 1), team) if has_fixed_rows(kernel) else items
@@ -89,5 +96,5 @@ def _carried_lanes(kernel: Kernel) -> tuple[int, bool]:
     widest, length = widest_lanes(kernel), kernel.axes[-1].extent
     lanes = dividing(widest, length)
     is_long = not isinstance(length, int) or length >= SHORTEST_PEELED_ROW * widest * lanes
-    is_dense = len(kernel.reduced) == 1 and kernel.leading_access in dense_accesses(kernel)
+    is_dense = len(kernel.reduced) == 1 and not kernel.sheets and kernel.leading_access in dense_accesses(kernel)
     return (widest, True) if lanes < min(widest, WIDE_ENOUGH) and is_long and is_dense else (lanes, False)
