@@ -76,9 +76,9 @@ def first_call(function, *arguments, mode=MODE):
 
 
 def winner_by(*clocks):
-    """Each clock lists the times of one launch, again and again."""
+    """Each clock lists the microseconds of one launch, again and again."""
     readings = {(lambda: None): itertools.cycle(clock) for clock in clocks}
-    return race(list(readings), lambda launch: next(readings[launch])).winner
+    return race(list(readings), lambda launch: tuple(time / 1e6 for time in next(readings[launch]))).winner
 
 
 def test_the_guess_loses_only_by_more_than_the_noise():
@@ -88,6 +88,8 @@ def test_the_guess_loses_only_by_more_than_the_noise():
     assert winner_by(guess, [(8.0, 8.0), (8.0, 8.0), (12.0, 12.0)]) == 0
     assert winner_by(guess, [(11.0, 5.0)]) == 0  # it is faster only while its data is in the cache
     assert winner_by(guess, [(5.0, 5.0)] * 3 + [(10.0, 10.0)] * 9) == 0  # it was lucky at first
+    assert winner_by([(9000.0,)], [(8000.0,)]) == 1
+    assert winner_by([(9000.0,)], [(8000.0,)] * 4 + [(9500.0,)]) == 0
 
 
 @on_targets

@@ -23,6 +23,7 @@ from meshfuse.targets.tuning.scratch import ScratchData, without_checks
 from meshfuse.targets.tuning.winners import Record, Winner, is_in_a_job
 
 _MOST_LARGE_PRODUCTS = 4  # candidates; they come ranked, and each takes long to compile
+_REMEMBERED_LISTS = 4
 _ALIGNED = frozenset[Buffer]()
 _one_race_at_a_time = fork_safe_lock()
 
@@ -34,6 +35,7 @@ class MeasuredLaunchers(Launchers):
         super().__init__(name, kernel, target, settled)
         self._winners: dict[Record, Winner] = {}
         self._source_of = functools.cache(functools.partial(target.emit, name))
+        self._listed = functools.lru_cache(_REMEMBERED_LISTS)(lambda sizes, _machine: list(self._candidates(sizes)))
 
     @property
     def schedule(self) -> str:
@@ -43,9 +45,10 @@ class MeasuredLaunchers(Launchers):
     def prepare(self) -> Job[Any]:
         """Starts to compile the candidates. The job times them, on the thread that asks for its result."""
         sizes = self.traced_sizes
-        if self._record(sizes, self._guess(sizes)[0]).exists:
+        entrants = [] if self._record(sizes, self._guess(sizes)[0]).exists else self._entrants(sizes)
+        if not entrants:
             return super().prepare()
-        for variant, _ in self._entrants(sizes):
+        for variant, _ in entrants:
             self.build(variant)
         return Job(lambda: self.build(self.typical).result())
 
@@ -78,7 +81,8 @@ class MeasuredLaunchers(Launchers):
         """
         parts, extents = self.kernel.parts, self._extents(sizes)
         is_for_all_ranks = is_in_a_job() and any(part.reduced or part.inner_axes for part in parts)
-        facts: list[Any] = [self.target.stopwatch().machine, is_for_all_ranks]
+        machine = self.target.stopwatch().machine
+        facts: list[Any] = [machine, is_for_all_ranks]
         if is_for_all_ranks:
             facts += sorted(str(reduction.combiner) for part in parts for reduction in part.reductions)
         else:
@@ -86,7 +90,7 @@ class MeasuredLaunchers(Launchers):
         if sizes:
             facts += [*map(power_of_two, extents), _schedules(guess)]
         else:
-            facts += [*extents, *(_schedules(variant) for variant, _ in self._candidates(sizes))]
+            facts += [*extents, *(_schedules(variant) for variant, _ in self._listed(sizes, machine))]
         return Record(hashlib.sha256(repr(facts).encode()).hexdigest(), is_for_all_ranks)
 
     def _extents(self, sizes: tuple[int, ...]) -> list[int]:
@@ -109,7 +113,7 @@ class MeasuredLaunchers(Launchers):
 
     def _entrants(self, sizes: tuple[int, ...]) -> list[tuple[Variant, Plan]]:
         """The candidates as they are timed, or none if timing would decide nothing."""
-        candidates = list(self._candidates(sizes))
+        candidates = self._listed(sizes, self.target.stopwatch().machine)
         if len(candidates) == 1 or not ScratchData(self.kernel, sizes).is_meaningful:
             return []
         return [(without_checks(variant), plan) for variant, plan in candidates]

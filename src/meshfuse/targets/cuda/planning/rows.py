@@ -62,7 +62,7 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
     yield from _read_again(planner, gpu, merged, plan, may_split)
 
     variations = [map(held_in_registers, others_in_registers(kernel, plan, held))]
-    if shared and plan.extent(kernel.reduced) >= shared.lanes * LARGEST_TEAM:
+    if shared and not held:
         variations.append(map(held_in_shared_memory, _others_in_shared_memory(gpu, merged, plan, shared)))
         variations.append(map(held_in_registers, _in_a_clusters_registers(gpu, kernel, plan)))
     others = _others_read_again(planner, gpu, merged, plan, may_split)
