@@ -181,6 +181,18 @@ def test_measuring_trips_no_check_and_touches_nothing_of_the_users(target, stopw
             jitted(total, table, rows + 50)
 
 
+def test_no_winner_reads_the_tokens_that_attention_hides(stopwatch):
+    def attend(query, cached, position):
+        return F.scaled_dot_product_attention(query, cached, cached, (torch.arange(600) <= position)[None])
+
+    stopwatch.most_candidates, cached = 12, torch.ones(1, 2, 600, 32)
+    cached[:, :, 64:] = torch.nan
+    with mock.patch.object(logger, "info") as info:
+        result, _ = first_call(attend, torch.zeros(1, 2, 2, 32), cached, torch.tensor(63))
+    _, *candidates = info.call_args.args[1].splitlines()
+    assert torch.equal(result, torch.ones(1, 2, 2, 32)) and all("us  FewQueries" in line for line in candidates)
+
+
 def test_the_guess_stays_where_nothing_can_be_timed(stopwatch):
     stopwatch.refusal, x = "no room", whole_numbers(60, 400)
     assert first_call(column_sums, x)[1] == first_call(column_sums, x, mode=None)[1]

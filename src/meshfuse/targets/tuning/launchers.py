@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshfuse.graph.symbolic import power_of_two
+from meshfuse.kernel.attention import as_attention
 from meshfuse.kernel.ir import Launchable
 from meshfuse.kernel.scalars import Buffer
 from meshfuse.support import torch_runtime
@@ -104,6 +105,9 @@ class MeasuredLaunchers(Launchers):
         most = _MOST_LARGE_PRODUCTS if is_large_product else self.target.stopwatch().most_candidates
         if self._is_empty(sizes):
             plans = iter([self._guess(sizes)[1]])
+        elif len(parts) == 1 and (attention := as_attention(parts[0])):
+            # Its other plans read the hidden tokens too, of which there may be far more than in made-up data.
+            plans = self.target.planner().attention(attention, start)
         elif len(parts) == 1:
             plans = self.target.planner().candidates(parts[0], start)
         else:
