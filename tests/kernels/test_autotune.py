@@ -76,9 +76,9 @@ def first_call(function, *arguments, mode=MODE):
 
 
 def winner_by(*clocks):
-    """Each clock lists the times of one launch, again and again."""
+    """Each clock lists the microseconds of one launch, again and again."""
     readings = {(lambda: None): itertools.cycle(clock) for clock in clocks}
-    return race(list(readings), lambda launch: next(readings[launch])).winner
+    return race(list(readings), lambda launch: tuple(time / 1e6 for time in next(readings[launch]))).winner
 
 
 def test_the_guess_loses_only_by_more_than_the_noise():
@@ -88,6 +88,8 @@ def test_the_guess_loses_only_by_more_than_the_noise():
     assert winner_by(guess, [(8.0, 8.0), (8.0, 8.0), (12.0, 12.0)]) == 0
     assert winner_by(guess, [(11.0, 5.0)]) == 0  # it is faster only while its data is in the cache
     assert winner_by(guess, [(5.0, 5.0)] * 3 + [(10.0, 10.0)] * 9) == 0  # it was lucky at first
+    assert winner_by([(9000.0,)], [(8000.0,)]) == 1
+    assert winner_by([(9000.0,)], [(8000.0,)] * 4 + [(9500.0,)]) == 0
 
 
 @on_targets
@@ -177,6 +179,18 @@ def test_measuring_trips_no_check_and_touches_nothing_of_the_users(target, stopw
     if target == "cpu":
         with pytest.raises(IndexError):
             jitted(total, table, rows + 50)
+
+
+def test_no_winner_reads_the_tokens_that_attention_hides(stopwatch):
+    def attend(query, cached, position):
+        return F.scaled_dot_product_attention(query, cached, cached, (torch.arange(600) <= position)[None])
+
+    stopwatch.most_candidates, cached = 12, torch.ones(1, 2, 600, 32)
+    cached[:, :, 64:] = torch.nan
+    with mock.patch.object(logger, "info") as info:
+        result, _ = first_call(attend, torch.zeros(1, 2, 2, 32), cached, torch.tensor(63))
+    _, *candidates = info.call_args.args[1].splitlines()
+    assert torch.equal(result, torch.ones(1, 2, 2, 32)) and all("us  FewQueries" in line for line in candidates)
 
 
 def test_the_guess_stays_where_nothing_can_be_timed(stopwatch):
