@@ -89,10 +89,10 @@ def test_a_pick_that_is_out_of_range_still_raises():
 
 
 SAVING = {
-    "entropy": lambda x, y: -(x.float().softmax(-1) * x.float().log_softmax(-1)).sum(-1),
+    "soft labels": lambda x, y: -(y.float().softmax(-1) * x.float().log_softmax(-1)).sum(-1),
     "distillation": lambda x, y: F.kl_div((x.float() / 2).log_softmax(-1), y.float().softmax(-1), reduction="sum"),
     "cosine": lambda x, y: F.cosine_similarity((x * y.sigmoid()).float().tanh(), y.float()),
-    "two norms": lambda x, y: F.layer_norm(F.gelu(F.layer_norm(x.float() + y, (256,))), (256,)).sum(-1),
+    "two norms": lambda x, y: F.layer_norm(F.gelu(F.layer_norm(x.float() + y, (256,))), (256,)).relu().mean(-1),
 }
 
 

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 import torch
-from harness import device_of, generating_for, on_devices, on_every_processor, on_targets
+from harness import GPU, check, device_of, generating_for, on_devices, on_every_processor, on_targets
 from ops.tables import (
     FLOAT8,
     FLOATS,
@@ -211,7 +213,7 @@ def test_a_row_over_one_divisor_is_exact_at_every_size(target):
 
     def function(*tensors):
         quotients = [dividends / tensors[-1] for dividends in tensors[:-1]]
-        return [each.masked_fill(each.isnan(), 0).view(torch.int32) for each in quotients]
+        return quotients, [1 / each < 0 for each in quotients]  # which tells -0 from 0
 
     report = check(target, function, any_size, near_one, near_one * divisors, divisors, exact=True)
     assert "divide_all" in report.kernels[0].text

@@ -55,10 +55,10 @@ def _beside_narrower_ones(graph: Graph, preceding: dict[Node, Node]) -> dict[Nod
     in_stages = {_signature(node) for node, before in preceding.items() if _signature(node) == _signature(before)}
     inner: dict[Node, tuple[int, ...]] = {}
     for readers in _readers(graph).values():
-        kinds = {_signature(node): node for node in readers}.values()
+        kinds = {_signature(node): node for node in readers if _length(node) >= _LEAST_SHRINKING}.values()
+        narrowest = [node for node in kinds if not any(_is_within(other, node) for other in kinds)]
         for node in (node for node in readers if _signature(node) not in in_stages):
-            narrower = [other for other in kinds if _is_within(other, node) and _length(other) >= _LEAST_SHRINKING]
-            if narrower:
+            if narrower := [other for other in narrowest if _is_within(other, node)]:
                 inner.setdefault(node, _dims(max(narrower, key=_length)))
     return inner
 

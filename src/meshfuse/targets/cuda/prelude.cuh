@@ -77,11 +77,11 @@ __device__ inline Vec<float, N> divide_all(Vec<float, N> dividends, float diviso
   LANES(N) {
     const float guess = dividends[l] * reciprocal;
     quotients.set(l, copysignf(fmaf(fmaf(-divisor, guess, dividends[l]), reciprocal, guess), guess));
-    largest = fmaxf(largest, fabsf(dividends[l]));
+    largest = maximum(largest, fabsf(dividends[l]));
     least = minimum(least, 2 * bit_cast<u32>(dividends[l]) - 1);
   }
-  const bool is_safe = size > 0x1p-100f && size < 0x1p100f && largest < fminf(size * 0x1p120f, 0x1p120f) &&
-                       least >= 2 * bit_cast<u32>(fmaxf(size * 0x1p-100f, 0x1p-100f));
+  const bool is_safe = size > 0x1p-100f && size < 0x1p100f && largest < minimum(size * 0x1p120f, 0x1p120f) &&
+                       least >= 2 * bit_cast<u32>(maximum(size * 0x1p-100f, 0x1p-100f));
   if (__builtin_expect(!is_safe, 0)) LANES(N) quotients.set(l, dividends[l] / divisor);
   return quotients;
 }
