@@ -48,7 +48,7 @@ class Program:
 
     @property
     def workload(self) -> Workload:
-        names: dict[str, Any] = {"torch": torch, "F": F, "widened": widened}
+        names: dict[str, Any] = {"torch": torch, "F": F, "widened": widened, "__name__": __name__}
         exec(compile(self.source, f"{self.name}.py", "exec"), names)
         return Workload(names["program"], self.arguments, self.is_training)
 

@@ -15,6 +15,7 @@ from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
     SHORTEST_PIECE,
     filling_waves,
+    instructions,
     loaded_bytes,
     state_bytes,
     unroll_for,
@@ -29,6 +30,8 @@ HELD_BYTES = 128  # of a column, per thread, in registers
 MOST_HELD = 32  # positions per thread, each of which is written out in the code
 DEEPEST_BLOCK = 32  # threads down a column; more would leave too few across for whole sectors of memory
 HEAVY_STATE_BYTES = 32  # per vector; beyond it a block needs so many registers that an SM holds fewer
+COSTLY = 60  # instructions for an element, from which a wide vector's values no longer fit the registers
+COSTLY_LANES = 4
 MOST_IDLE = 8  # of this many threads across, one may have no column
 
 
@@ -103,6 +106,7 @@ def _in_loops(
     lanes = dividing(widest_lanes(first), _contiguous_columns(first))
     while lanes > 1 and state_bytes(first.reductions) * lanes > COLUMN_STATE_BYTES:
         lanes //= 2
+    lanes = min(lanes, COSTLY_LANES) if instructions(first) >= COSTLY else lanes
     lanes, threads = scaled(lanes, factors.lanes), scaled(BLOCK, factors.threads)
     vectors, length = plan.extent(first.parallel) // lanes, plan.extent(first.reduced)
     across = min(power_of_two(vectors), max(WARP, BLOCK // power_of_two(ceil_div(length, SHORTEST_PIECE))))
@@ -125,6 +129,8 @@ def _in_loops(
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
     unroll = unroll_for(first, lanes) * (2 if is_heavy and (pieces > 1 or kept) and lanes > 2 else 1)
     schedule, tuned = Columns(lanes, scaled(unroll, factors.unroll), across, down), ("across", "down")
+    if pieces == 1 and not kept and is_heavy and may_split and lanes > 2 and factors == _Factors(lanes=factors.lanes):
+        return _in_loops(planner, gpu, kernel, plan, may_split, _Factors(lanes=factors.lanes / 2))
     if pieces == 1 and not kept:
         return plan.then(kernel, schedule, tuned)
     plan, size = plan.tuned("pieces", pieces)

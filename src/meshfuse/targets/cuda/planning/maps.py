@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from meshfuse.graph.symbolic import ceil_div, hint, is_multiple, power_of_two
+from meshfuse.kernel.interleave import MOST_TURNS
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of, looked_up_in
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
-from meshfuse.targets.cuda.machine import WARP, Gpu
-from meshfuse.targets.cuda.planning.measures import BYTES_PER_BLOCK, element_bytes, widest_lanes
+from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP, Gpu
+from meshfuse.targets.cuda.planning.measures import (
+    BYTES_PER_BLOCK,
+    element_bytes,
+    instructions,
+    instructions_hidden,
+    widest_lanes,
+)
 from meshfuse.targets.cuda.schedules import BLOCK, BLOCK_SIZES, Map, SharedTiles, Tiles
 from meshfuse.targets.plan import Plan
 
@@ -48,6 +55,16 @@ def _tapped_lanes(kernel: Kernel, lanes: int) -> int:
             is_gathered = any(inner in index.value.axes for index in indices)
             lanes = dividing(min(lanes, GATHERED_LANES) if is_gathered else lanes, inner.extent)
     return lanes
+
+
+def _interleaved_lanes(kernel: Kernel, lanes: int) -> int:
+    """Where every tensor is walked in pairs or the like, fewer lanes already make whole accesses."""
+    steps = [
+        (stride_along(access, kernel.axes[-1]), access.buffer.dtype.itemsize) for access in kernel.dominant_accesses
+    ]
+    if not all(isinstance(stride, int) and 1 < stride <= MOST_TURNS for stride, _ in steps):
+        return lanes
+    return min(lanes, max(VECTOR_BYTES // power_of_two(min(hint(stride or 1) * size for stride, size in steps)), 2))
 
 
 def candidates(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
@@ -95,11 +112,15 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
 
 def _flat(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map]:
     lanes, inner = widest_lanes(kernel), kernel.axes[-1].extent
-    stored = _tapped_lanes(kernel, _stored_lanes(kernel, lanes))
+    stored = _tapped_lanes(kernel, _stored_lanes(kernel, _interleaved_lanes(kernel, lanes)))
+    if len(kernel.axes) > 1 and hint(inner) < SELDOM_CROSSED_ROW * stored and is_multiple(inner, SMALLEST_TILE):
+        stored = dividing(stored, inner)  # a vector that may cross into the next row finds each lane's place apart
     if len(kernel.axes) > 1 and not is_multiple(inner, stored) and hint(inner) >= SELDOM_CROSSED_ROW * stored:
         # Two vectors share the work of finding their row. They end in the next more often, unless rows are long.
         unroll = 2 if hint(inner) >= LONG_ROW * stored else 1
         yield Map(stored, unroll, BLOCK // unroll, tests_for_row_end=True)
     is_large = plan.is_dynamic or plan.extent(kernel.axes) >= lanes * BLOCK * gpu.multiprocessors * MANY_BLOCKS
     unroll = power_of_two(ceil_div(BYTES_PER_BLOCK, element_bytes(kernel) * stored * BLOCK))
+    if is_large and unroll == 1 and instructions(kernel) >= instructions_hidden(kernel):
+        yield Map(stored, 2, BLOCK // 2)  # two vectors share the work of starting a thread
     yield Map(stored, min(unroll, max(lanes // stored, 2)) if is_large else 1, BLOCK)

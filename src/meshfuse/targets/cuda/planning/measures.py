@@ -1,8 +1,9 @@
 """What all the heuristics ask about a kernel, and the numbers that they share."""
 
+from meshfuse.graph.combiners import Simple
 from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.scalars import Load, Reduction
+from meshfuse.kernel.scalars import Apply, Load, Reduction
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP
 from meshfuse.targets.cuda.schedules import LARGEST_TEAM
 
@@ -11,6 +12,8 @@ BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than movi
 VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory
 SHORTEST_PIECE = 8  # vectors per thread, below which a second launch costs more than it gains
 FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
+INSTRUCTIONS_PER_BYTE = 7  # on an H200, and more where memory is slower
+_INSTRUCTIONS_OF_A_STATE = 6  # for an element to join a peak and a sum, or a mean and a variance
 COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memory
 
 
@@ -32,6 +35,18 @@ def loads_per_vector(kernel: Kernel, lanes: int) -> int:
 
 def element_bytes(kernel: Kernel) -> int:
     return sum(access.buffer.dtype.itemsize for access in kernel.dominant_accesses)
+
+
+def instructions(kernel: Kernel) -> int:
+    """For each element."""
+    steps = [each for each in kernel.scalars if isinstance(each, Apply) and len(each.axes) == len(kernel.axes)]
+    in_one_pass = [each for each in kernel.reductions if not isinstance(each.combiner, Simple)]
+    return sum(step.primitive.cost for step in steps) + _INSTRUCTIONS_OF_A_STATE * len(in_one_pass)
+
+
+def instructions_hidden(kernel: Kernel) -> int:
+    """How many a GPU runs for an element in the time that memory takes to move it."""
+    return INSTRUCTIONS_PER_BYTE * element_bytes(kernel)
 
 
 def in_flight(lanes: int) -> int:

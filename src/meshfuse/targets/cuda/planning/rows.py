@@ -19,6 +19,8 @@ from meshfuse.targets.cuda.planning.measures import (
     has_fixed_rows,
     has_whole_vectors,
     in_flight,
+    instructions,
+    instructions_hidden,
     loads_per_vector,
     merging_bytes,
     team_for,
@@ -39,6 +41,11 @@ LINE_ELEMENTS = 64  # 16-bit elements in a line of the cache
 SMALLEST_SHRUNK_TEAM = 8  # threads, which are quartered if over a quarter of a row's last vectors would be missing
 SHORTEST_PEELED_ROW = 16  # vectors that repay the work on a row's two ends
 CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster only adds waiting
+LONGEST_CACHED_ROW = 128 * 1024  # bytes; with longer ones, the rows in flight no longer fit L2
+MERGING_STEP = 7  # instructions, for each doubling of a team, with a share of what is done once a row
+MOST_BUSY_LOADS = 9  # of 16 bytes, that a thread holds beside the values of a costly function
+MOST_BUSY_ITEMS = 7
+SMALLEST_BUSY_TEAM = 4  # threads, whose vectors fill two sectors of memory
 HELD_ITEMS = (2, 4, 1, 8)  # vectors per thread that are worth trying, the likeliest first
 MOST_HELD_LOADS = 16  # of 16 bytes, which take half of a thread's registers
 FULL_SM = 1536  # threads that an SM of every GPU holds
@@ -57,7 +64,10 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
     if held := in_registers(gpu, kernel, plan):
         yield held_in_registers(held)
     merged = merge_passes(kernel)
-    if shared := in_shared_memory(gpu, merged, plan):
+    shared = in_shared_memory(gpu, merged, plan)
+    if shared and _is_quicker_read_again(gpu, merged, plan):
+        yield from _read_again(planner, gpu, merged, plan, may_split)
+    if shared:
         yield held_in_shared_memory(shared)
     yield from _read_again(planner, gpu, merged, plan, may_split)
 
@@ -67,6 +77,18 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
         variations.append(map(held_in_registers, _in_a_clusters_registers(gpu, kernel, plan)))
     others = _others_read_again(planner, gpu, merged, plan, may_split)
     yield from alternating(*variations) if shared else alternating(*variations, others)
+
+
+def _is_busy(kernel: Kernel) -> bool:
+    """Whether arithmetic takes most of the time that memory does, or more."""
+    return 4 * instructions(kernel) >= 3 * instructions_hidden(kernel)
+
+
+def _is_quicker_read_again(gpu: Gpu, kernel: Kernel, plan: Plan) -> bool:
+    """A second reading, mostly from L2, hides behind arithmetic. Without shared memory an SM holds more blocks."""
+    is_short = plan.extent(kernel.reduced) * element_bytes(kernel) <= LONGEST_CACHED_ROW
+    has_many_rows = plan.extent(kernel.parallel) >= gpu.multiprocessors * BLOCKS_PER_SM
+    return is_short and has_many_rows and not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
 
 
 def _read_again(
@@ -138,7 +160,8 @@ def _staged(kernel: Kernel) -> Rows | None:
     length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
     if not isinstance(length, int) or length > LONGEST_STAGED_ROW or has_whole_vectors(kernel) or not kernel.parallel:
         return None
-    if kernel.axes != (*kernel.parallel, *kernel.reduced):
+    # Teams whose rows are a multiple of four long meet in the same banks.
+    if kernel.axes != (*kernel.parallel, *kernel.reduced) or (length % 4 == 0 and _row_lanes(kernel)[1]):
         return None
     widest = widest_lanes(kernel)
     lanes = dividing(widest, kernel.axes[-1].extent)
@@ -170,6 +193,8 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
             items = min(ceil_div(vectors, team_for(vectors, items) // 4), most)  # or too many would be idle
         while team_for(vectors, items) > LARGEST_TEAM and items < most:
             items *= 2
+        if lanes > 2 and not kernel.prefixes and team_for(vectors, items) <= LARGEST_TEAM:
+            items = _with_fewer_threads(gpu, kernel, plan, lanes, items)
     team = max(team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
     if team > LARGEST_TEAM:
         return None
@@ -181,6 +206,24 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     return Rows(lanes, Residence.REGISTERS, team, items, rows_per_block, peels)
 
 
+def _with_fewer_threads(gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, items: int) -> int:
+    """More vectors for each thread, if arithmetic is the limit: every thread of a team repeats the merging."""
+    rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
+
+    def work(items: int) -> float:
+        """Instructions for each element."""
+        team = team_for(vectors, items)
+        merging = MERGING_STEP * team.bit_length() * (1.5 if team > WARP else 1) * len(kernel.reductions)
+        return team * (ceil_div(vectors, team) * lanes * (instructions(kernel) + 1) + merging) / (vectors * lanes)
+
+    most = min(MOST_BUSY_LOADS // loads_per_vector(kernel, lanes), MOST_BUSY_ITEMS)
+    most = min(most, rows * vectors // (gpu.multiprocessors * LARGEST_TEAM))
+    is_limited = 4 * work(items) >= 3 * instructions_hidden(kernel)
+    choices = [more for more in range(items, most + 1) if team_for(vectors, more) >= SMALLEST_BUSY_TEAM]
+    best = min(choices, key=work, default=items)
+    return best if is_limited and work(best) < 0.9 * work(items) else items
+
+
 def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     lanes, _ = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
@@ -189,12 +232,12 @@ def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     largest = 1 if kernel.prefixes else gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or not vectors or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
         return None
-    cluster = min(cluster, largest)
+    cluster = min(cluster, largest) if vectors * vector_bytes > MOST_ROW_BYTES_PER_BLOCK else 1
     while cluster < largest and rows * cluster < gpu.multiprocessors and vectors > cluster * CLUSTERED_ITEMS * BLOCK:
         cluster *= 2
     # Where shared memory leaves an SM few blocks, they are larger. Large clusters of large blocks start slowly.
     block_bytes = vectors * vector_bytes // cluster
-    is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 else ROW_BYTES_PER_BLOCK * 7 // 8)
+    is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 or _is_busy(kernel) else ROW_BYTES_PER_BLOCK * 7 // 8)
     return _shared_by(gpu, kernel, plan, cluster, LARGEST_TEAM if is_tight else BLOCK)
 
 

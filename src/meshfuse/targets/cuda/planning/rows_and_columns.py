@@ -9,11 +9,12 @@ from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
-from meshfuse.targets.cuda.machine import Gpu
+from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
     filling_waves,
     has_fixed_rows,
+    instructions,
     state_bytes,
     team_for,
     widest_lanes,
@@ -26,6 +27,8 @@ from meshfuse.targets.splitting import scattered_axes
 
 CARRIED_BYTES = 192  # per thread, in registers
 LIGHT_BYTES = 96  # the same, where an SM is to hold twice the threads
+ROOMY_THREADS = 768  # of an SM, that leave each enough registers for those bytes and its work
+MOST_INSTRUCTIONS = 40  # for an element, with which the values of two vectors still fit the registers
 FEWEST_ELEMENTS = 8  # per thread, to repay its part in merging a row's states
 MOST_ELEMENTS = 32  # per thread, in registers
 SHORTEST_PEELED_ROW = 6  # whole vectors, for each lane that a vector would have without peeling
@@ -52,7 +55,11 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         items = max(items, 2)  # every thread also does the work of one peeled element
     if not _fits(kernel, plan, lanes, items) or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         return
+    if items == 1 and _merges_much(kernel, vectors, vector_bytes):
+        items = 2
     is_light = not peels and (items == 1 or (items * lanes <= FEWEST_ELEMENTS and items * vector_bytes <= LIGHT_BYTES))
+    team = team_for(max(vectors, 1), items)
+    is_light &= vector_bytes < LIGHT_BYTES or team << (LARGEST_TEAM // team).bit_length() <= ROOMY_THREADS
     yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, LARGEST_TEAM, (1 + is_light) * LARGEST_TEAM))
 
     widths, counts = [lanes] if peels else halvings(lanes), (items, 2 * items, max(items // 2, 1))
@@ -60,6 +67,13 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         if _fits(kernel, plan, width, count):
             for sm_threads in (LARGEST_TEAM, 2 * LARGEST_TEAM):
                 yield _carried(planner, gpu, kernel, plan, _Shape(width, peels, count, block, sm_threads))
+
+
+def _merges_much(kernel: Kernel, vectors: int, vector_bytes: int) -> bool:
+    """Whether half the threads, with two vectors each, gain more in merging a row's states than they lose."""
+    has_room = vector_bytes < LIGHT_BYTES and instructions(kernel) <= MOST_INSTRUCTIONS
+    idles_no_more = has_fixed_rows(kernel) and vectors > WARP and 2 * team_for(vectors, 2) == team_for(vectors, 1)
+    return len(kernel.row_reductions) > 1 and has_room and idles_no_more
 
 
 def _fits(kernel: Kernel, plan: Plan, lanes: int, items: int) -> bool:
