@@ -102,3 +102,14 @@ def test_backward_saves_narrow_inputs_and_a_few_numbers_a_row(name):
     x, y = (torch.randn(16, 256).bfloat16().requires_grad_() for _ in range(2))
     report = check("cpu", SAVING[name], x, y)
     assert readings(report, x) < 2.1 and readings(report.backward, x) < 4.1
+
+
+def test_a_sum_stays_whole_if_the_narrower_one_is_many_calls_away():
+    def function(x, weight):
+        totals = [x.sum((0, 1))]
+        for _ in range(5):
+            x = x + (x @ weight).sign()
+        return totals, x.sum(0)
+
+    report = check("cpu", function, whole_numbers(70, 3, 64), whole_numbers(64, 64), exact=True)
+    assert len(report.kernels) == len(report.library_calls)  # one after each, and none to finish the first sum

@@ -4,13 +4,15 @@ The wider one becomes two: one over the dims of the narrower, and a small one ov
 kernel with its softmax, and a gradient for each channel with one for each sample.
 """
 
+import itertools
 from collections import defaultdict
 
 from meshfuse.graph.builder import Builder, Tensor, rewrite
 from meshfuse.graph.combiners import Simple
-from meshfuse.graph.ir import Graph, InMemory, Node, Pointwise, Reduce, Store
+from meshfuse.graph.ir import Compound, Graph, InMemory, Node, Pointwise, Reduce, Store
 from meshfuse.graph.symbolic import hint, product
 
+_MOST_CALLS_BETWEEN = 4  # two reductions that fusion may still join
 _LEAST_SHRINKING = 32  # times, by the first of the two, for its result to cost next to nothing
 
 
@@ -54,12 +56,14 @@ def _beside_narrower_ones(graph: Graph, preceding: dict[Node, Node]) -> dict[Nod
     # A mean and its variance take one pass only while they stay whole.
     in_stages = {_signature(node) for node, before in preceding.items() if _signature(node) == _signature(before)}
     inner: dict[Node, tuple[int, ...]] = {}
+    calls = dict(zip(graph.nodes, itertools.accumulate(isinstance(node.op, Compound) for node in graph.nodes)))
     for readers in _readers(graph).values():
-        kinds = {_signature(node): node for node in readers if _length(node) >= _LEAST_SHRINKING}.values()
-        narrowest = [node for node in kinds if not any(_is_within(other, node) for other in kinds)]
+        kinds = {(_signature(node), calls[node]): node for node in readers if _length(node) >= _LEAST_SHRINKING}
         for node in (node for node in readers if _signature(node) not in in_stages):
-            if narrower := [other for other in narrowest if _is_within(other, node)]:
-                inner.setdefault(node, _dims(max(narrower, key=_length)))
+            near = [other for other in kinds.values() if abs(calls[other] - calls[node]) <= _MOST_CALLS_BETWEEN]
+            narrower = [other for other in near if _is_within(other, node)]
+            if narrowest := [each for each in narrower if not any(_is_within(other, each) for other in narrower)]:
+                inner.setdefault(node, _dims(max(narrowest, key=_length)))
     return inner
 
 

@@ -61,7 +61,7 @@ def accumulated(combiner: Simple, base: Tensor, at: Sequence[Size], values: Tens
 def one_in_each_line(base: Tensor, dim: int, values: Tensor, index: Tensor) -> Tensor:
     """Adds a value to each line of a constant along `dim`, where both have extent 1. As a map, this fuses."""
     places = base.builder.iota(positions(base.shape)[dim], base.shape, base.device).to(torch.int64)
-    start = values.to(base.dtype).filled(base.constant)
+    start = base.slice(dim, 0, 1)
     sums = (start.widened() + values.to(base.dtype).widened()).to(base.dtype)
     return sums.expand(base.shape).where(places.equals(index.expand(base.shape)), base)
 

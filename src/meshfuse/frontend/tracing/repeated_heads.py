@@ -40,8 +40,13 @@ def share_repeated_heads(joint: fx.Graph) -> None:
     joint.eliminate_dead_code()
 
 
+def _is_backward(call: fx.Node) -> bool:
+    op: Any = call.target
+    return ATTENTION_OPS[op]
+
+
 def _place_of_keys(call: fx.Node) -> int:
-    return 2 if ATTENTION_OPS[call.target] else 1
+    return 2 if _is_backward(call) else 1
 
 
 def _before_repeating(operand: Any) -> fx.Node | None:
@@ -60,7 +65,7 @@ def _before_repeating(operand: Any) -> fx.Node | None:
 def _gradients_of_heads(call: fx.Node) -> list[fx.Node]:
     """Of a backward's keys and values."""
     results = (user for user in call.users if user.target is operator.getitem and user.args[1] in (1, 2))
-    return list(results) if ATTENTION_OPS[call.target] else []
+    return list(results) if _is_backward(call) else []
 
 
 def _sum_of_copies(gradient: fx.Node, heads: Any) -> fx.Node | None:

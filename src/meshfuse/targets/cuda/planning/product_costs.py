@@ -13,9 +13,9 @@ from typing import Any
 
 from meshfuse.graph.symbolic import ceil_div, power_of_two
 from meshfuse.kernel.ir import Access, Kernel, extent_of, scalars_of, stride_along
-from meshfuse.kernel.large_products import LargeProduct
+from meshfuse.kernel.large_products import LargeProduct, Operand
 from meshfuse.kernel.scalars import Apply, Load, axes_of, walk
-from meshfuse.targets.cuda.epilogues import vector_lanes
+from meshfuse.targets.cuda.epilogues import VECTOR, vector_lanes
 from meshfuse.targets.cuda.large_products import STEP
 from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning.tilings import tilings, unaddressable
@@ -40,6 +40,7 @@ class Work:
     groups: int = 0
     right_is_transposed: bool = False
     is_gathered: bool = False
+    straddling: tuple[float, float] = (1, 1)  # how many times longer the left and right operands take to come from L2
     is_rounded: bool = True  # to 16 bits, before most of the epilogue
     instructions: int = 0  # of the epilogue, for each element
     tile_bytes: int = 2  # that the epilogue moves, for each element
@@ -61,6 +62,7 @@ class Work:
             groups=plan.extent(product.groups) if product.ends else 0,
             right_is_transposed=product.rights[0].is_transposed,
             is_gathered=product.left.is_gathered,
+            straddling=(_straddling(product.left, plan), _straddling(product.rights[0], plan)),
             is_rounded=product.results[0].dtype.itemsize == 2,
             instructions=instructions + 2 * len(product.kernel.reductions),
             tile_bytes=sum(access.buffer.dtype.itemsize for access in accesses),
@@ -90,6 +92,14 @@ class Work:
         return self.matrices * tiling.pieces * down * ceil_div(self.columns, wide)
 
 
+def _straddling(operand: Operand, plan: Plan) -> float:
+    """A box's rows are 128 bytes wide. They lie across two lines of the cache, unless the pitch is a multiple."""
+    pitch = operand.strides[2 if operand.is_transposed else 1]
+    elements = 0 if pitch is None or operand.is_gathered else plan.size(pitch)
+    is_copied = elements % VECTOR != 0
+    return 1 if is_copied or elements % STEP == 0 else 1.5 if elements % (STEP // 2) == 0 else 2.6
+
+
 def time_of(gpu: Gpu, work: Work, tiling: Tiling) -> float:
     finish = 0.0
     if tiling.pieces > 1:
@@ -108,8 +118,9 @@ def _step_time(work: Work, tiling: Tiling, busy: float) -> float:
     """For one stage of a tile, while that share of the multiprocessors is `busy`."""
     width = tiling.columns * work.rights
     multiplying = 9.24e-6 * tiling.rows * width * (1 + 0.62 * busy) + 3.87e-4 * (tiling.rows + width)
-    lines_from_l2 = tiling.rows + width - {Shared.LEFT: tiling.rows, Shared.RIGHT: width}.get(tiling.shared, 0) / 2
-    return max(multiplying, 1.06e-3 * lines_from_l2 * busy)
+    from_left = tiling.rows * work.straddling[0] / (2 if tiling.shared is Shared.LEFT else 1)
+    from_right = width * work.straddling[1] / (2 if tiling.shared is Shared.RIGHT else 1)
+    return max(multiplying, 1.06e-3 * (from_left + from_right) * busy)
 
 
 def _epilogue_time(work: Work, tiling: Tiling) -> float:
@@ -169,7 +180,7 @@ class HopperCosts:
 
     def library(self, product: LargeProduct, plan: Plan) -> float:
         work = Work.of(product, plan)
-        usual = min(_time_in_the_library(work), ranked_tilings(self.gpu, work)[0][0])
+        usual = min(_time_in_the_library(work), ranked_tilings(self.gpu, replace(work, straddling=(1, 1)))[0][0])
         return _TRUST * (_LAUNCH + (usual - _LAUNCH) * _slowdown_of_the_library(product, work, plan))
 
     def apart(self, kernel: Kernel, plan: Plan) -> float:
