@@ -264,9 +264,8 @@ class _Converter:
         return self.seeds[device].pop(0)
 
     def _draw_seeds(self, count: int, device: torch.device) -> Tensor:
-        draw = Call(
-            aten.randint.low, (-(2**63), 2**63 - 1, [count]), {"device": device}, role=Role.OURS, has_dense_results=True
-        )
+        arguments = (seeded.LOWEST_SEED, seeded.HIGHEST_SEED, [count])
+        draw = Call(aten.randint.low, arguments, {"device": device}, role=Role.OURS, has_dense_results=True)
         call = self.builder.add(draw, [], None)
         type = TensorType((count,), torch.int64, device)
         return Tensor(self.builder, self.builder.add(Result((1,), ()), [call], type))

@@ -16,6 +16,16 @@ _library = torch.library.Library("meshfuse", "FRAGMENT")
 _library.define("seeds(int count, Device device) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 seeds = torch.ops.meshfuse.seeds.default
 
+LOWEST_SEED, HIGHEST_SEED = -(2**63), 2**63 - 1
+
+
+def draw_seeds(count: int, device: torch.device, generator: torch.Generator | None = None) -> torch.Tensor:
+    """Draws as a compiled program does."""
+    return torch.randint(LOWEST_SEED, HIGHEST_SEED, [count], device=device, generator=generator)
+
+
+_library.impl("seeds", draw_seeds, "CompositeExplicitAutograd")
+
 
 @torch.library.register_fake(seeds, lib=_library)
 def _fake_seeds(count: int, device: torch.device) -> torch.Tensor:

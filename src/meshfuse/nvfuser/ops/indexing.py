@@ -8,9 +8,10 @@ from torch import Tensor
 from meshfuse.nvfuser import arguments
 from meshfuse.nvfuser.axes import broadcast_together, sized
 from meshfuse.nvfuser.dtypes import widened
+from meshfuse.nvfuser.enums import DataType
 from meshfuse.nvfuser.ops import operands
 from meshfuse.nvfuser.ops.operands import record
-from meshfuse.nvfuser.registry import op
+from meshfuse.nvfuser.registry import OPS, op
 from meshfuse.nvfuser.scalars import Operand, as_tensor
 from meshfuse.nvfuser.values import Step, TensorView
 
@@ -59,7 +60,9 @@ def gather(arg: Any, index: Any, dim: int) -> TensorView:
 
 @op("take_along_axis")
 def take_along_axis(arg: Any, index: Any, dim: int) -> TensorView:
-    """A gather whose other axes broadcast."""
+    """A gather whose other axes broadcast. The index may hold floats, as in Thunder's cross-entropy."""
+    if operands.tensor("take_along_axis", index).torch_dtype.is_floating_point:
+        index = OPS["cast"](index, DataType.Int)
     x, positions, dim = _of_equal_rank("take_along_axis", arg, index, dim)
 
     def compute(x: Tensor, index: Tensor, dim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Random tensors. They follow `torch.manual_seed`, unless they are given a seed and an offset."""
+"""Random tensors. They follow `torch.manual_seed`, or replay the draw that a seed and an offset name."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,19 +15,17 @@ from meshfuse.nvfuser.registry import op
 from meshfuse.nvfuser.scalars import Operand, as_tensor
 from meshfuse.nvfuser.values import Step, TensorView
 
-# From two parameters, a shape, a key if there is one, and a dtype.
-Distribution = Callable[[Tensor, Tensor, Sequence[int], Tensor | None, torch.dtype], Tensor]
+# From two parameters, a shape, a key, and a dtype.
+Distribution = Callable[[Tensor, Tensor, Sequence[int], Tensor, torch.dtype], Tensor]
 
 
-def _uniform(low: Tensor, high: Tensor, shape: Sequence[int], key: Tensor | None, dtype: torch.dtype) -> Tensor:
-    unit = torch.rand(shape, dtype=low.dtype) if key is None else philox.uniform(key, shape, low.dtype)
-    drawn = (unit * (high - low) + low).to(dtype)
+def _uniform(low: Tensor, high: Tensor, shape: Sequence[int], key: Tensor, dtype: torch.dtype) -> Tensor:
+    drawn = (philox.uniform(key, shape, low.dtype) * (high - low) + low).to(dtype)
     return torch.where(drawn == high.to(dtype), low.to(dtype), drawn)  # rounding may have reached the open end
 
 
-def _normal(mean: Tensor, std: Tensor, shape: Sequence[int], key: Tensor | None, dtype: torch.dtype) -> Tensor:
-    unit = torch.randn(shape, dtype=mean.dtype) if key is None else philox.normal(key, shape, mean.dtype)
-    return (unit * std + mean).to(dtype)
+def _normal(mean: Tensor, std: Tensor, shape: Sequence[int], key: Tensor, dtype: torch.dtype) -> Tensor:
+    return (philox.normal(key, shape, mean.dtype) * std + mean).to(dtype)
 
 
 def _draw(
@@ -40,7 +38,10 @@ def _draw(
         raise RuntimeError(f"rng_seed and rng_offset must be provided together, but {name}() was given only one")
 
     def compute(a: Operand, b: Operand, shape: Sequence[int], seed: Any, offset: Any, dtype: torch.dtype) -> Tensor:
-        key = None if seed is None else philox.key_of(as_tensor(seed, torch.int64), as_tensor(offset, torch.int64))
+        if seed is None:
+            key = philox.next_key()
+        else:
+            key = philox.replayed_key(as_tensor(seed, torch.int64), as_tensor(offset, torch.int64))
         return distribution(as_tensor(a, widened(dtype)), as_tensor(b, widened(dtype)), shape, key, dtype)
 
     keywords = {

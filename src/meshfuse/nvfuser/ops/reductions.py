@@ -118,20 +118,33 @@ def welford(arg: Any, dims: Any) -> tuple[TensorView, ...]:
     return current().record(Step("welford", [x], {"dims": chosen}, compute, summed=chosen), results)
 
 
+@torch.library.custom_op("meshfuse::scan_in_pytorch", mutates_args=())
+def _scan_in_pytorch(x: Tensor, name: str, dim: int) -> Tensor:
+    """Hides a scan from the compiler, which would keep its running value in float32."""
+    return getattr(torch, name)(x, dim).contiguous()
+
+
+_scan_in_pytorch.register_fake(lambda x, name, dim: x.new_empty(x.shape))
+
+
 def _define_scan(name: str, combine: Callable[[Tensor, Tensor], Tensor], accumulates: bool) -> None:
     @op(name)
     def scan(arg: Any, dim: int, init: Any = None) -> TensorView:
         x = operands.tensor(name, arg)
-        dim = arguments.axis(name, x.name, dim, max(x.ndim, 1))
+        dim = arguments.axis(name, x.name, dim, x.ndim)
         dtype = accumulated(x.torch_dtype) if accumulates else x.torch_dtype
 
         def compute(x: Tensor, dim: int, init: Operand | None) -> Tensor:
-            scanned = getattr(torch, name)(x.to(widened(dtype)), dim)
-            values = scanned if accumulates else scanned.values
+            if not accumulates:
+                values = getattr(torch, name)(x.to(widened(dtype)), dim).values
+            elif dtype in (torch.float16, torch.bfloat16):  # nvFuser rounds these along the way, as PyTorch does
+                values = _scan_in_pytorch(x, name, dim).float()
+            else:
+                values = getattr(torch, name)(x.to(widened(dtype)), dim)
             return (values if init is None else combine(values, as_tensor(init, values.dtype))).to(dtype)
 
         keywords = {"dim": dim, "init": operands.optional_scalar(name, init)}
-        return record(Step(name, [x], keywords, compute, summed=[dim] if x.ndim else ()), dtype, x.axes)
+        return record(Step(name, [x], keywords, compute, summed=[dim]), dtype, x.axes)
 
 
 _define_scan("cumsum", torch.add, accumulates=True)
