@@ -32,6 +32,14 @@ def test_cpu_kernels_have_names(compiler):
     assert names == ["fused_silu_mul", report.backward.kernels[0].name]
 
 
+def test_tracing_is_one_event():
+    x = torch.randn(8, 32)
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        meshfuse.jit(swiglu)(x, x)
+    names = [event.name for event in profiler.events()]
+    assert {"meshfuse: compiling", "fused_silu_mul"} <= set(names) and "aten::silu" not in names
+
+
 @pytest.mark.gpu
 def test_gpu_kernels_have_names():
     x = torch.randn(8, 32, device="cuda")

@@ -25,11 +25,13 @@ from meshfuse.frontend.torch_internals import (
 )
 from meshfuse.frontend.tracing.convention import Runner
 from meshfuse.frontend.tracing.guards import recompile_unless, tighten_guards
+from meshfuse.runtime.profiling import as_one_event
 
 _CUDA_GRAPHS_OPTION = "triton.cudagraphs"
 _AUTOTUNE_OPTION = "max_autotune"
 
 
+@as_one_event()
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],

@@ -22,6 +22,7 @@ keeps_autograd_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 frame_evaluation = torch._C._dynamo.eval_frame
 record_op = torch._C._profiler._RecordFunctionFast
+set_recording_ops = torch._C._autograd._enable_record_function  # in this thread
 without_dispatch_modes = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction
 

@@ -26,6 +26,7 @@ from meshfuse.frontend.mesh.recording import Recording, recording
 from meshfuse.frontend.tracing import dynamo
 from meshfuse.frontend.tracing.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread, whole_steps
 from meshfuse.report import Report
+from meshfuse.runtime.profiling import as_one_event
 from meshfuse.support import progress
 
 ENTRY_NAME = "jit_entry_"
@@ -113,6 +114,7 @@ class _Tracer:
             failed_frames.setdefault(thread, []).append((frame.f_code, None if is_graph_break else _cause(failure)))
             return dynamo.run_in_python_once()
 
+    @as_one_event()
     @progress.step("tracing")
     def _trace(self, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
         attempt, names = _Attempt(), _argument_names(frame)
