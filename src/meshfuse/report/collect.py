@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from meshfuse.graph.ir import Origin, Role
-from meshfuse.graph.symbolic import Size, hint
+from meshfuse.graph.ir import Graph, Role
+from meshfuse.graph.symbolic import Size, hint, product
 from meshfuse.host.ir import Call, Communicate, Function, HostProgram, Launch, Loop, Op, Ref, Statement, Take
 from meshfuse.report.steps import Boundary, CollectiveStep, FallbackStep, KernelStep, LibraryStep, Step
-from meshfuse.report.traffic import kernel_bytes
+from meshfuse.report.traffic import call_operand_bytes, eager_bytes, kernel_bytes
 from meshfuse.targets.launch import Launchers
 
 _NEVER_FUSED: dict[type[Step], str] = {
@@ -19,19 +19,18 @@ _NEVER_FUSED: dict[type[Step], str] = {
 }
 
 
-def collect_steps(
-    program: HostProgram, launchers: Sequence[Launchers], eager_bytes: Mapping[Origin, int]
-) -> list[Step]:
-    collector = _Collector(launchers, eager_bytes)
+def collect_steps(program: HostProgram, launchers: Sequence[Launchers], graph: Graph | None) -> list[Step]:
+    collector = _Collector(launchers, graph)
     collector.visit(program.statements, chunks=None)
     return collector.steps
 
 
 class _Collector:
-    def __init__(self, launchers: Sequence[Launchers], eager_bytes: Mapping[Origin, int]) -> None:
+    def __init__(self, launchers: Sequence[Launchers], graph: Graph | None) -> None:
         self.launchers = launchers
         # An op that several kernels take part in runs once in eager, so it is credited to the first of them.
-        self.uncredited_bytes = dict(eager_bytes)
+        self.uncredited_bytes = dict(eager_bytes(graph)) if graph else {}
+        self.operand_bytes = call_operand_bytes(graph) if graph else {}
         self.sources = [each.source for each in launchers]
         self.steps: list[Step] = []
         self.in_control_flow: set[int] = set()  # the steps of the bodies that have ended
@@ -83,7 +82,8 @@ class _Collector:
             kernel=kernel,
             eager_nbytes=sum(self.uncredited_bytes.pop(origin, 0) for origin in launch.origins),
             schedule=launchers.schedule,
-            nbytes=sum(kernel_bytes(kernel, sizes) for sizes in members) * (chunks or 1),
+            read_nbytes=sum(kernel_bytes(kernel, kernel.loads, sizes) for sizes in members) * (chunks or 1),
+            written_nbytes=sum(kernel_bytes(kernel, kernel.stores, sizes) for sizes in members) * (chunks or 1),
         )
 
     def _call(self, call: Call, chunks: int | None) -> None:
@@ -101,6 +101,8 @@ class _Collector:
             chunks=chunks,
             name=name,
             origins=(call.origin,),
+            read_nbytes=self.operand_bytes.get(call.origin, 0) * (chunks or 1),
+            written_nbytes=sum(hint(product(x.shape)) * x.dtype.itemsize for _, x in call.new_results) * (chunks or 1),
         )
 
     def _communicate(self, statement: Communicate, chunks: int | None) -> None:
@@ -117,6 +119,8 @@ class _Collector:
             rank=collective.team.rank,
             root=collective.root,
             nbytes=hint(statement.nbytes),
+            read_nbytes=hint(statement.nbytes) * (chunks or 1),
+            written_nbytes=hint(statement.nbytes) * (chunks or 1),
             reason=collective.reason,
             is_fused=collective.is_fused,
         )

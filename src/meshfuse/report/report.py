@@ -10,7 +10,6 @@ from meshfuse.report.collect import collect_steps
 from meshfuse.report.contents import Contents
 from meshfuse.report.page import as_html
 from meshfuse.report.text import as_text
-from meshfuse.report.traffic import eager_bytes
 from meshfuse.targets.launch import Launchers
 
 
@@ -30,4 +29,4 @@ def make_report(
     program: HostProgram, launchers: Sequence[Launchers], host_source: str, graph: Graph | None = None
 ) -> Report:
     """`graph` is what was fused. Without it, eager's bytes are not counted."""
-    return Report(tuple(collect_steps(program, launchers, eager_bytes(graph) if graph else {})), host_source)
+    return Report(tuple(collect_steps(program, launchers, graph)), host_source)

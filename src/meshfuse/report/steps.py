@@ -22,6 +22,8 @@ class Step:
     origins: tuple[Origin, ...]
     boundaries: tuple[Boundary, ...]
     chunks: int | None  # how many times it runs, if it is in a stream's loop
+    read_nbytes: int  # over all chunks
+    written_nbytes: int
 
     @property
     def lines(self) -> dict[Origin, list[str]]:
@@ -39,8 +41,11 @@ class KernelStep(Step):
     text: str = field(repr=False)
     kernel: Launchable = field(repr=False)
     schedule: str
-    nbytes: int  # read and written, over all chunks
-    eager_nbytes: int  # the same for its ops, run one by one
+    eager_nbytes: int  # as `nbytes`, for its ops run one by one
+
+    @property
+    def nbytes(self) -> int:
+        return self.read_nbytes + self.written_nbytes
 
     @property
     def source(self) -> str:

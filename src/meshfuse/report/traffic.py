@@ -29,13 +29,12 @@ from meshfuse.kernel.ir import Access, Launchable, extent_of
 from meshfuse.kernel.scalars import TRUE, Buffer, axes_of
 
 
-def kernel_bytes(kernel: Launchable, sizes: Sequence[Size]) -> int:
-    """`sizes` are what a launch passes for the kernel's symbols."""
+def kernel_bytes(kernel: Launchable, accesses: Iterable[Access], sizes: Sequence[Size]) -> int:
+    """Of the kernel's loads, or of its stores. `sizes` are what a launch passes for its symbols."""
     values = dict(zip(kernel.symbols, map(hint, sizes)))
     return sum(
-        _elements_touched(accesses, lambda size: evaluate(size, values.__getitem__)) * buffer.dtype.itemsize
-        for direction in (kernel.loads, kernel.stores)
-        for buffer, accesses in _by_buffer(direction).items()
+        _elements_touched(own, lambda size: evaluate(size, values.__getitem__)) * buffer.dtype.itemsize
+        for buffer, own in _by_buffer(accesses).items()
         if not buffer.by_value
     )
 
@@ -54,6 +53,18 @@ def _elements_touched(accesses: list[Access], value_of: Callable[[Size], int]) -
     ends = [end for access in accesses for end in bounds(access.offset)]
     known = [value_of(end) for end in ends if end is not None]
     return min(touched, max(max(known) - max(min(known), 0) + 1, 0)) if len(known) == len(ends) else touched
+
+
+def call_operand_bytes(graph: Graph) -> dict[Origin, int]:
+    """For each op that PyTorch runs, the bytes of its operands in one call."""
+    read = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Compound):
+            read[node.origin] = sum(_distinct_elements(x) * x.dtype.itemsize for x in node.inputs if x.type)
+        loop, flow = loop_of(node), control_flow_of(node)
+        for body in [loop.body] if loop else flow.bodies if flow else ():
+            read |= call_operand_bytes(body)
+    return read
 
 
 def eager_bytes(graph: Graph) -> Counter[Origin]:
