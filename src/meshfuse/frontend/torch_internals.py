@@ -93,6 +93,20 @@ def is_intercepted() -> bool:
     )
 
 
+are_function_modes_active = torch._C._is_torch_function_mode_enabled
+
+
+def check_of_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether its arguments are distinct tensors like these in type, dtype, device, layout and dispatch keys."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def check_of_settings() -> Callable[[], bool]:
+    """Whether the global settings that Dynamo guards on are as they are now."""
+    return torch._C._dynamo.guards.GlobalStateGuard().check
+
+
 # Tensors and memory
 
 

@@ -1,4 +1,4 @@
-"""The axes of a tensor: what a definition knows of their extents, and how it has split and parallelized them."""
+"""The axes of a tensor: what a definition knows of their extents, and how it has transformed and parallelized them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from meshfuse.nvfuser.enums import MESH_AXES, ParallelType
-from meshfuse.nvfuser.left_out import schedules_by_hand
+from meshfuse.nvfuser.enums import DISTRIBUTING, ParallelType
+from meshfuse.nvfuser.exprs import Merge, Split, Transform
 
 if TYPE_CHECKING:
     from meshfuse.nvfuser.values import Scalar, TensorView
@@ -25,44 +25,66 @@ class Kind(enum.Enum):
     REDUCTION = "r"  # gone from the data, but still counted by `axis` and `split`
 
 
-@dataclass(frozen=True)
-class Split:
-    outer: IterDomain
-    inner: IterDomain
-    factor: int
-    is_inner: bool  # whether `factor` is the inner part's extent, or the outer's
-
-    def extents(self, whole: int) -> tuple[int, int]:
-        rest = -(-whole // self.factor)
-        return (rest, self.factor) if self.is_inner else (self.factor, rest)
-
-
 @dataclass(eq=False)
 class IterDomain:
-    """A logical axis, or a part that splitting one has made."""
+    """A logical axis, or one that a transform has made."""
 
     size: int | None  # None if only the inputs will tell
     kind: Kind
     sources: tuple[IterDomain, ...] = ()  # the operands' axes that run along it
+    producers: tuple[IterDomain, ...] = field(init=False)  # the same, with the tensors that a schedule puts between
     owner: TensorView = field(init=False)
     number: int = field(init=False)
     parallel_type: ParallelType = ParallelType.serial
-    parts: Split | None = None
+    made_by: Transform | None = None
+    used_by: Transform | None = None
+
+    def __post_init__(self) -> None:
+        self.producers = self.sources
 
     def __repr__(self) -> str:
-        parallel = "S" if self.parallel_type is ParallelType.serial else self.parallel_type.name
+        parallel = "S" if self.is_serial else self.parallel_type.name
         return f"{self.kind.value}{parallel}{self.number}{{{'?' if self.size is None else self.size}}}"
+
+    def adopted_by(self, owner: TensorView) -> IterDomain:
+        self.owner, self.number = owner, owner.fusion.next_number("axis")
+        return self
+
+    def definition(self) -> Transform | None:
+        return self.made_by
+
+    def uses(self) -> list[Transform]:
+        return [self.used_by] if self.used_by else []
 
     def parallelize(self, parallel_type: ParallelType) -> None:
         if not isinstance(parallel_type, ParallelType):
             raise TypeError(f"parallelize() takes a ParallelType, not {parallel_type!r}")
-        if parallel_type not in (*MESH_AXES, ParallelType.stream, ParallelType.serial):
-            raise schedules_by_hand(f"parallelize({parallel_type})")
-        self.owner.annotate(f"axis({self.owner.position_of(self)}).parallelize", parallel_type)
+        owner, domain = self.owner, self.owner.domains
+        owner.fusion.require_open()
+        if self not in domain.loop:
+            raise RuntimeError(f"axis {self} is not in the loop domain of {owner.name}, which is {domain.loop}")
+        if parallel_type in DISTRIBUTING and not self.is_reduction():
+            if not all(isinstance(each, Split) for each in domain.transforms(domain.logical, [self])):
+                raise NotImplementedError(
+                    f"cannot put {self} of {owner.name} on {parallel_type}: meshfuse distributes logical axes and "
+                    "their splits, but not merged axes. Split the outermost of the merged axes instead."
+                )
+        elif parallel_type not in (ParallelType.serial, *DISTRIBUTING):
+            owner.fusion.begin_hand_scheduling()
         self.parallel_type = parallel_type
 
     def get_parallel_type(self) -> ParallelType:
         return self.parallel_type
+
+    @property
+    def is_serial(self) -> bool:
+        return self.parallel_type is ParallelType.serial
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it, or a part of it, is on a mesh or a stream."""
+        parts = self.used_by.results if isinstance(self.used_by, Split) else ()
+        return self.parallel_type in DISTRIBUTING or any(part.is_distributed for part in parts)
 
     def is_broadcast(self) -> bool:
         return self.kind in (Kind.BROADCAST, Kind.EXPANDED)
@@ -77,25 +99,46 @@ class IterDomain:
             raise RuntimeError(f"axis {self} of {self.owner.name} is split or reduced, and has no constant extent")
         return self.owner.size(self.owner.axes.index(self))
 
+    # Transforms. These make new axes, which the caller puts in a domain.
+
     def split(self, factor: int, is_inner: bool) -> Split:
         rest = None if self.size is None else -(-self.size // factor)
         sizes = (rest, factor) if is_inner else (factor, rest)
-        self.parts = Split(IterDomain(sizes[0], self.kind), IterDomain(sizes[1], self.kind), factor, is_inner)
-        return self.parts
+        return Split(self, [IterDomain(size, self.kind).adopted_by(self.owner) for size in sizes], factor, is_inner)
+
+    def merge(self, inner: IterDomain) -> Merge:
+        kinds = [axis.kind for axis in (self, inner) if not axis.is_broadcast()] or [self.kind]
+        if Kind.REDUCTION in kinds and len(set(kinds)) > 1:
+            raise RuntimeError(
+                "Merging IterDomains requires that their iteration types match: "
+                f"of {self} and {inner} in {self.owner.name}, only one is reduced"
+            )
+        merged = IterDomain(count_elements([self, inner]), kinds[0], parallel_type=self.parallel_type)
+        return Merge(self, inner, merged.adopted_by(self.owner))
+
+    def swizzle(self, other: IterDomain) -> Transform:
+        results = [IterDomain(axis.size, axis.kind).adopted_by(self.owner) for axis in (self, other)]
+        return Transform("swizzle", [self, other], results)
+
+    # The splits that matter to a mesh or a stream
+
+    @property
+    def distributing_split(self) -> Split | None:
+        return self.used_by if isinstance(self.used_by, Split) and self.is_distributed else None
 
     def leaves(self) -> Iterator[IterDomain]:
-        """The parts that are not split further, outermost first."""
-        if self.parts is None:
-            yield self
+        """The parts that those splits make, outermost first."""
+        if split := self.distributing_split:
+            yield from split.outer().leaves()
+            yield from split.inner().leaves()
         else:
-            yield from self.parts.outer.leaves()
-            yield from self.parts.inner.leaves()
+            yield self
 
     def leaf_extents(self, size: int) -> list[int]:
-        if self.parts is None:
+        if not (split := self.distributing_split):
             return [size]
-        outer, inner = self.parts.extents(size)
-        return self.parts.outer.leaf_extents(outer) + self.parts.inner.leaf_extents(inner)
+        outer, inner = split.extents(size)
+        return split.outer().leaf_extents(outer) + split.inner().leaf_extents(inner)
 
 
 def sized(size: int | None) -> IterDomain:
@@ -110,7 +153,7 @@ def carried(source: IterDomain) -> IterDomain:
 
 
 def reduced(source: IterDomain) -> IterDomain:
-    return IterDomain(source.size, Kind.REDUCTION)
+    return IterDomain(source.size, Kind.REDUCTION, (source,))
 
 
 def broadcast_together(shapes: Sequence[Sequence[IterDomain]]) -> list[IterDomain]:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from meshfuse.nvfuser import printing
-from meshfuse.nvfuser.enums import DataType
 from meshfuse.nvfuser.executor import FusionExecutorCache
 from meshfuse.nvfuser.fusion import Fusion
-from meshfuse.nvfuser.recorder import Recorder
+from meshfuse.nvfuser.recorder import defined_by
 
 _MAX_FUSIONS = 16384
 
@@ -28,7 +27,9 @@ class LRUCache:
         self._lock = threading.Lock()
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
-        key = printing.fingerprint(fusion)
+        return self._executor_for(fusion, printing.fingerprint(fusion))
+
+    def _executor_for(self, fusion: Fusion, key: str) -> FusionExecutorCache:
         with self._lock:
             if key in self._executors:
                 self._executors.move_to_end(key)
@@ -108,16 +109,13 @@ class FusionCache(LRUCache):
 
     def deserialize(self, filename: str | Path) -> None:
         """The file is Python, and is run."""
+        seen = set()
         for source in json.loads(Path(filename).read_text()):
-            self.cache_compile(_defined_by(source))
-
-
-def _defined_by(source: str) -> Fusion:
-    namespace: dict[str, Any] = {"FusionDefinition": Recorder, "DataType": DataType}
-    exec(source, namespace)
-    with Recorder() as definition:
-        namespace["nvfuser_fusion"](definition)
-    return definition.fusion
+            fusion = defined_by(source)
+            key = printing.fingerprint(fusion)
+            # Two in a file may differ only in annotations that have no effect, and each must still get its id.
+            self._executor_for(fusion, source if key in seen else key)
+            seen.add(key)
 
 
 def enable_automatic_serialization() -> None:

@@ -67,6 +67,9 @@ class ParallelType(enum.Enum):
 
 # nvFuser counts a mesh's axes from the last.
 MESH_AXES = {ParallelType.mesh_x: -1, ParallelType.mesh_y: -2, ParallelType.mesh_z: -3}
+DISTRIBUTING = frozenset({*MESH_AXES, ParallelType.stream})
+BLOCK_AXES = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+GRID_AXES = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 
 
 class MemoryType(enum.Enum):
@@ -75,6 +78,34 @@ class MemoryType(enum.Enum):
     shared = enum.auto()
     global_ = enum.auto()
     symmetric = enum.auto()
+
+
+setattr(MemoryType, "global", MemoryType.global_)  # nvFuser's spelling, which only `getattr` can reach
+
+
+class LoadStoreOpType(enum.Enum):
+    set = enum.auto()
+    load_matrix = enum.auto()
+    cp_async = enum.auto()
+    tma = enum.auto()
+
+
+class CacheOp(enum.Enum):
+    unspecified = enum.auto()
+    all_levels = enum.auto()
+    streaming = enum.auto()
+    global_ = enum.auto()
+
+
+setattr(CacheOp, "global", CacheOp.global_)
+
+
+class IdMappingMode(enum.Enum):
+    exact = enum.auto()
+    almost_exact = enum.auto()
+    broadcast = enum.auto()
+    permissive = enum.auto()
+    loop = enum.auto()
 
 
 class CommunicatorBackend(enum.Enum):
@@ -95,3 +126,9 @@ class SchedulerType(enum.Enum):
     transpose = enum.auto()
     expr_eval = enum.auto()
     resize = enum.auto()
+
+
+# Scripts list the members of nvFuser's enumerations through pybind11's table of them.
+for _enumeration in enum.Enum.__subclasses__():
+    if _enumeration.__module__ == __name__:
+        setattr(_enumeration, "__entries", {member.name: (member, None) for member in _enumeration})

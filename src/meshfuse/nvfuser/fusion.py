@@ -3,21 +3,28 @@
 import contextvars
 import numbers
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy
 import torch
 
 from meshfuse.nvfuser import printing
 from meshfuse.nvfuser.dtypes import NUMBER_DTYPES, Number, converted
-from meshfuse.nvfuser.left_out import schedules_by_hand
+from meshfuse.nvfuser.exprs import Expr, expr_of
 from meshfuse.nvfuser.lines import called_from_here
 from meshfuse.nvfuser.values import Scalar, Step, TensorView, Val
 
+if TYPE_CHECKING:
+    from meshfuse.nvfuser.scheduling.params import HeuristicParams
+
+Op = TypeVar("Op", Step, Expr)
 Results = TypeVar("Results", Scalar, TensorView, tuple[TensorView, ...])
 
-being_defined: contextvars.ContextVar["Fusion"] = contextvars.ContextVar("meshfuse.nvfuser.being_defined")
+being_defined: contextvars.ContextVar["Fusion | None"] = contextvars.ContextVar(
+    "meshfuse.nvfuser.being_defined", default=None
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,12 @@ class Fusion:
         self.parameters: dict[Val, dict[str, Any]] = {}  # each input, with the keywords that define it
         self.results: list[Output] = []
         self.is_closed = False  # once it has an executor, which equal definitions share
+        self.examples: dict[Val, list[int]] = {}  # the shapes of the inputs that were defined by an example
+        self.is_hand_scheduled = False
+        self.heuristic: HeuristicParams | None = None  # as `fd.sched.schedule` applied it
+        self.computed_heuristic: HeuristicParams | None = None  # the last, whether or not it was applied
+        self.forks: dict[TensorView, TensorView] = {}  # in the schedule, `cache_fork` has replaced these outputs
+        self.warp_specialized: list[TensorView] = []
         self._counts: Counter[str] = Counter()
 
     def __eq__(self, other: object) -> bool:
@@ -50,11 +63,19 @@ class Fusion:
         """The inputs, and the values that lead to an output."""
         return [*self.parameters, *(result for step in self.steps() for result in step.results)]
 
-    def print_math(self) -> str:
+    def print_math(self, from_outputs_only: bool = True) -> str:
         return printing.math(self)
 
-    def print_kernel(self) -> str:
-        raise schedules_by_hand("Fusion.print_kernel (for the kernels, see `fd.fec.get_cuda_kernel(inputs)`)")
+    def print_kernel(self, compile_params: Any = None) -> str:
+        """The source of the kernels, for made-up sizes wherever the definition leaves them open."""
+        from meshfuse.nvfuser.scheduling.preview import kernels_for_made_up_inputs  # which needs this module
+
+        return kernels_for_made_up_inputs(self)
+
+    def add_input(self, input: Val) -> None:
+        """`define_tensor` and `define_scalar` have already done so."""
+        if input not in self.parameters:
+            raise RuntimeError(f"add_input() takes a result of define_tensor or define_scalar, not {input!r}")
 
     def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
         self.require_open()
@@ -86,15 +107,37 @@ class Fusion:
 
     def steps(self) -> list[Step]:
         """Those that lead to an output, each after the steps of its operands."""
-        ordered: dict[Step, None] = {}
-        pending = [output.step for output in reversed(self.outputs()) if output.step]
-        while pending:  # not recursive, since a definition may be thousands of steps deep
-            missing = [value.step for value in pending[-1].inputs() if value.step and value.step not in ordered]
-            if missing:
-                pending.extend(reversed(missing))
-            else:
-                ordered[pending.pop()] = None
-        return list(ordered)
+        return _in_order(self.outputs(), lambda value: value.step, Step.inputs)
+
+    # The schedule's view, which has more tensors
+
+    def scheduled_outputs(self) -> list[TensorView]:
+        return [self.forks.get(output, output) for output in self.outputs()]
+
+    def is_input_or_output(self, tensor: TensorView) -> bool:
+        return tensor in self.parameters or tensor in self.scheduled_outputs()
+
+    def exprs(self) -> list[Expr]:
+        return _in_order(self.scheduled_outputs(), Val.definition, Expr.inputs)
+
+    def tensors(self) -> list[TensorView]:
+        """Each after its operands."""
+        values = [*self.parameters, *(result for expr in self.exprs() for result in expr.results)]
+        return [value for value in values if isinstance(value, TensorView)]
+
+    def consumers(self) -> dict[TensorView, list[TensorView]]:
+        """Of every tensor."""
+        consumers: dict[TensorView, list[TensorView]] = {tensor: [] for tensor in self.tensors()}
+        for tensor in consumers:
+            for producer in tensor.producers():
+                consumers[producer].append(tensor)
+        return consumers
+
+    def begin_hand_scheduling(self) -> None:
+        self.require_open()
+        self.is_hand_scheduled = True
+
+    # Recording
 
     def next_number(self, series: str) -> int:
         self._counts[series] += 1
@@ -111,6 +154,7 @@ class Fusion:
         step.results = list(results) if isinstance(results, tuple) else [results]
         for result in step.results:
             result.step = step
+        expr_of(step)
         return results
 
     def require_open(self) -> None:
@@ -122,8 +166,34 @@ class Fusion:
             raise RuntimeError(f"{value.name} belongs to another FusionDefinition")
 
 
+def _in_order(
+    outputs: list[TensorView], maker_of: Callable[[Val], Op | None], operands_of: Callable[[Op], Iterable[Val]]
+) -> list[Op]:
+    ordered: dict[Op, None] = {}
+    pending = [maker for maker in map(maker_of, reversed(outputs)) if maker]
+    while pending:  # not recursive, since a definition may be thousands of steps deep
+        missing = [maker for maker in map(maker_of, operands_of(pending[-1])) if maker and maker not in ordered]
+        if missing:
+            pending.extend(reversed(missing))
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+class FusionGuard:
+    """Makes a fusion the one that ops are recorded in, for as long as this object lives."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion, self._outer = fusion, being_defined.get()
+        being_defined.set(fusion)
+
+    def __del__(self) -> None:
+        if being_defined.get() is self._fusion:
+            being_defined.set(self._outer)
+
+
 def current() -> Fusion:
-    if (fusion := being_defined.get(None)) is None:
+    if (fusion := being_defined.get()) is None:
         raise RuntimeError("No active fusion: define inputs and call ops inside `with FusionDefinition() as fd:`")
     return fusion
 

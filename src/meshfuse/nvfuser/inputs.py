@@ -34,7 +34,9 @@ def _from_example(
 ) -> TensorView:
     contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
     shape = [size if static_sizes or size == 1 else -1 for size in sizes]
-    return _from_shape(shape, contiguity, dtype, is_cpu, stride_order)
+    tensor = _from_shape(shape, contiguity, dtype, is_cpu, stride_order)
+    tensor.fusion.examples[tensor] = list(sizes)
+    return tensor
 
 
 def _from_shape(
@@ -89,14 +91,27 @@ def _input_axis(extent: int, is_contiguous: bool | None) -> IterDomain:
 
 def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> tuple[Contiguity, list[int]]:
     """The contiguity, in memory order, and the stride order of a layout."""
-    sizes = arguments.integers("compute_tensor_descriptor", "sizes", sizes)
-    strides = arguments.integers("compute_tensor_descriptor", "strides", strides)
-    if len(sizes) != len(strides):
-        raise RuntimeError(f"The number of sizes does not match the number of strides: {sizes} and {strides}")
+    sizes, strides = _layout("compute_tensor_descriptor", sizes, strides)
     dims = range(len(sizes))
     by_stride = iter(sorted((dim for dim in dims if strides[dim]), key=lambda dim: -strides[dim]))
     in_memory = [next(by_stride) if strides[dim] else dim for dim in dims]  # an expanded axis keeps its place
+    return _contiguity_in(in_memory, sizes, strides), [len(sizes) - 1 - in_memory.index(dim) for dim in dims]
 
+
+def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> Contiguity:
+    """For a tensor whose axes are taken to be in row-major order, whatever their strides."""
+    sizes, strides = _layout("compute_contiguity", sizes, strides)
+    return _contiguity_in(range(len(sizes)), sizes, strides)
+
+
+def _layout(function: str, sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:
+    sizes, strides = arguments.integers(function, "sizes", sizes), arguments.integers(function, "strides", strides)
+    if len(sizes) != len(strides):
+        raise RuntimeError(f"The number of sizes does not match the number of strides: {sizes} and {strides}")
+    return sizes, strides
+
+
+def _contiguity_in(in_memory: Sequence[int], sizes: Sequence[int], strides: Sequence[int]) -> Contiguity:
     contiguity: Contiguity = []
     span = 1
     for dim in reversed(in_memory):
@@ -105,7 +120,7 @@ def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> t
         else:
             contiguity.insert(0, strides[dim] == span)
             span = strides[dim] * sizes[dim]
-    return contiguity, [len(sizes) - 1 - in_memory.index(dim) for dim in dims]
+    return contiguity
 
 
 def define_scalar(value: Any = None, dtype: DataType | None = None) -> Scalar:

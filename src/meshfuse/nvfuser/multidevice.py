@@ -13,7 +13,7 @@ from meshfuse.nvfuser.executor import FusionExecutorCache
 from meshfuse.nvfuser.fusion import Fusion
 from meshfuse.nvfuser.mesh import DeviceMesh
 from meshfuse.nvfuser.placement import Layout
-from meshfuse.nvfuser.shards import Sharding
+from meshfuse.nvfuser.shards import Sharding, local_shape
 from meshfuse.nvfuser.values import TensorView
 
 if TYPE_CHECKING:
@@ -53,9 +53,15 @@ def execute_with_dtensors(fd: "FusionDefinition", in_dtensors: Iterable[Any]) ->
     meshes = {DeviceMesh(given.device_mesh.mesh): given.device_mesh for given in inputs if isinstance(given, DTensor)}
     dtensors = []
     for output, local, sharding in zip(executor.fusion().returned(), results, executor.get_output_shardings()):
-        if sharding.layout and not sharding.layout.is_plain:
+        mesh, spread = meshes.get(sharding.mesh, sharding.torch_mesh), sharding.layout
+        if spread is None or spread.is_plain:
+            dtensors.append(DTensor.from_local(local, mesh, sharding.placements))
+        elif isinstance(spread, Layout):
             raise RuntimeError(f"{output.name} has an inner or a nested split, which a DTensor cannot; use fd.execute")
-        dtensors.append(DTensor.from_local(local, meshes.get(sharding.mesh, sharding.torch_mesh), sharding.placements))
+        else:  # nobody asked for this split, so the result may as well be whole
+            factored = local.reshape(local_shape(sharding.shape, mesh, sharding.placements))
+            whole = DTensor.from_local(factored, mesh, sharding.placements).full_tensor()
+            dtensors.append(DTensor.from_local(whole.reshape(spread.merged(whole.shape)), mesh))
     return dtensors
 
 

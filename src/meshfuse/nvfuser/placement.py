@@ -8,6 +8,7 @@ mesh. For any other part the axis is reshaped into factors, each of which has at
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.distributed.tensor import Placement, Replicate, Shard
@@ -20,17 +21,34 @@ from meshfuse.nvfuser.mesh import DeviceMesh
 from meshfuse.nvfuser.values import TensorView
 
 
-class Layout:
+@dataclass(eq=False)
+class Spread:
     """How one tensor is spread over a mesh."""
 
-    def __init__(self, name: str, mesh: DeviceMesh, axes: Sequence[IterDomain | None]) -> None:
-        """An axis that is None is not cut."""
-        self.mesh = mesh
-        self.placements: list[Placement] = [Replicate()] * len(mesh.shape)  # of the factored tensor
-        self.dims: list[int] = []  # for each factor, the logical axis that it is part of
+    mesh: DeviceMesh
+    placements: list[Placement]  # of the factored tensor
+    dims: list[int]  # for each factor, the logical axis that it is part of
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each axis is one factor."""
+        return not self.dims or self.dims[-1] == len(self.dims) - 1
+
+    def merged(self, factors: Sequence[int]) -> list[int]:
+        shape = [1] * len(set(self.dims))
+        for dim, factor in zip(self.dims, factors):
+            shape[dim] *= factor
+        return shape
+
+
+class Layout(Spread):
+    """The spread that a tensor's annotations ask for, at any sizes."""
+
+    def __init__(self, name: str, mesh: DeviceMesh, axes: Sequence[IterDomain]) -> None:
+        super().__init__(mesh, [Replicate()] * len(mesh.shape), [])
         self.devices: list[int] = []  # for each factor, how many devices share it
         self._name = name
-        self._axes = [axis if axis and _mesh_parts(axis) else None for axis in axes]
+        self._axes = [axis if _mesh_parts(axis) else None for axis in axes]
         for dim, axis in enumerate(self._axes):
             for outermost in [None] if axis is None else _factor_starts(axis):
                 self._add_factor(dim, ParallelType.serial if outermost is None else outermost.parallel_type)
@@ -45,10 +63,6 @@ class Layout:
             self.placements[mesh_axis], devices = Shard(len(self.dims)), self.mesh.shape[mesh_axis]
         self.dims.append(dim)
         self.devices.append(devices)
-
-    @property
-    def is_plain(self) -> bool:
-        return len(self.dims) == len(self._axes)
 
     def factored(self, shape: Sequence[int]) -> list[int]:
         """Both shapes are global."""
@@ -65,7 +79,7 @@ class Layout:
         return factors
 
     def _factors(self, dim: int, axis: IterDomain, extent: int) -> list[int]:
-        if axis.parts is None:
+        if axis.distributing_split is None:
             return [extent]
         extents, starts = axis.leaf_extents(extent), _factor_starts(axis)
         if math.prod(extents) != extent:
@@ -86,12 +100,6 @@ class Layout:
             shape[dim] *= devices
         return shape
 
-    def merged(self, factors: Sequence[int]) -> list[int]:
-        shape = [1] * len(self._axes)
-        for dim, factor in zip(self.dims, factors):
-            shape[dim] *= factor
-        return shape
-
     def shard_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
         part = whole.reshape(self.factored(whole.shape))
         for placement, devices, position in zip(self.placements, self.mesh.shape, self.mesh.coordinates(rank)):
@@ -110,7 +118,7 @@ def _factor_starts(axis: IterDomain) -> list[IterDomain]:
 
 
 def layouts_of(fusion: Fusion) -> dict[TensorView, Layout]:
-    """For the tensors that the definition places. The compiler places the rest."""
+    """For the tensors that the definition places. For the other outputs, see propagation.py."""
     tensors = [value for value in fusion.vals() if isinstance(value, TensorView)]
     meshes = list({tensor.mesh: None for tensor in tensors if tensor.mesh is not None})
     layouts = {}
@@ -120,38 +128,7 @@ def layouts_of(fusion: Fusion) -> dict[TensorView, Layout]:
             raise RuntimeError(f"{tensor.name} is parallelized on a mesh axis, but has no mesh; call set_device_mesh")
         if (tensor.mesh or is_cut) and not fusion.parameters.get(tensor, {}).get("is_cpu"):
             layouts[tensor] = Layout(tensor.name, tensor.mesh or meshes[0], tensor.axes)
-    if all(layout.is_plain for layout in layouts.values()):
-        return layouts
-    inherited = {output: _inherited(output, layouts) for output in fusion.returned() if output not in layouts}
-    return layouts | {output: layout for output, layout in inherited.items() if layout and not layout.is_plain}
-
-
-def _inherited(output: TensorView, layouts: dict[TensorView, Layout]) -> Layout | None:
-    """An output keeps an operand's inner split, as in nvFuser. Left to the compiler, it would become a plain shard."""
-    axes: list[IterDomain | None] = []
-    mesh, taken = None, set[ParallelType]()
-    for axis in output.axes:
-        source = _cut_source(axis, layouts)
-        types = {part.parallel_type for part in _mesh_parts(source)} if source else set()
-        if source and types.isdisjoint(taken) and mesh in (None, layouts[source.owner].mesh):
-            mesh = layouts[source.owner].mesh
-            taken |= types
-        else:
-            source = None
-        axes.append(source)
-    return None if mesh is None else Layout(output.name, mesh, axes)
-
-
-def _cut_source(axis: IterDomain, layouts: dict[TensorView, Layout]) -> IterDomain | None:
-    """The nearest axis that runs along this one and is on a mesh. The search stops at each placed tensor."""
-    found, seen = [axis], {axis}
-    for candidate in found:
-        if candidate.owner not in layouts:
-            found.extend(source for source in candidate.sources if source not in seen)
-            seen.update(candidate.sources)
-        elif _mesh_parts(candidate):
-            return candidate
-    return None
+    return layouts
 
 
 def streamed(tensor: TensorView, data: torch.Tensor) -> torch.Tensor:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from meshfuse.nvfuser.axes import IterDomain
 from meshfuse.nvfuser.dtypes import NUMBER_DTYPES
 from meshfuse.nvfuser.enums import DATA_TYPES, DataType, ParallelType
+from meshfuse.nvfuser.exprs import Expr
 from meshfuse.nvfuser.mesh import DeviceMesh
 from meshfuse.nvfuser.registry import OPS
-from meshfuse.nvfuser.values import AxisAt, Scalar, Step, TensorView, Val
+from meshfuse.nvfuser.values import Scalar, Step, TensorView, Val
 
 if TYPE_CHECKING:
     from meshfuse.nvfuser.fusion import Fusion
@@ -34,12 +36,21 @@ def fingerprint(fusion: Fusion) -> str:
 
 
 def math(fusion: Fusion) -> str:
-    inputs, outputs = ("".join(f"  {value}\n" for value in values) for values in (fusion.inputs(), fusion.outputs()))
+    """With the schedule's tensors and axes."""
+    ends = fusion.inputs(), fusion.scheduled_outputs()
+    inputs, outputs = ("".join(f"  {value}\n" for value in values) for values in ends)
     body = "".join(
-        f"{', '.join(map(repr, step.results))}\n   = {step.name}({_arguments(step, repr)});\n"
-        for step in fusion.steps()
+        f"{', '.join(map(repr, expr.results))}\n   = {expr.name}({_scheduled_arguments(expr)});\n"
+        for expr in fusion.exprs()
     )
     return f"Inputs:\n{inputs}Outputs:\n{outputs}\n%kernel_math {{\n{body}}} // %kernel_math \n\n"
+
+
+def _scheduled_arguments(expr: Expr) -> str:
+    if expr.step is None:
+        return ", ".join(map(repr, expr.operands))
+    scheduled = dict(zip(expr.step.inputs(), expr.operands))
+    return _arguments(expr.step, lambda value: repr(scheduled[value]))
 
 
 def statement(step: Step, name: Namer = lambda value: value.name) -> str:
@@ -56,12 +67,30 @@ def _statements(fusion: Fusion, name: Namer) -> Iterator[str]:
         target = "" if output.written_to is None else f", {name(output.written_to)}"
         yield f"fd.add_output({name(output.value)}{target})"
 
-    annotated = [value for value in fusion.vals() if isinstance(value, TensorView) and value.annotations]
-    if annotated:
+    tensors = [value for value in fusion.vals() if isinstance(value, TensorView)]
+    if placing := [line for tensor in tensors for line in _placing(tensor, name(tensor))]:
         yield "from meshfuse.nvfuser import DeviceMesh, ParallelType"
-    for tensor in annotated:
-        for method, operands in tensor.annotations:
-            yield f"{name(tensor)}.{method}({', '.join(_expression(operand, name) for operand in operands)})"
+        yield from placing
+
+
+def _placing(tensor: TensorView, name: str) -> Iterator[str]:
+    """The calls that say where a tensor's data lives. As in nvFuser, the schedule of a kernel is not printed."""
+    if tensor.mesh is not None:
+        yield f"{name}.set_device_mesh({literal(tensor.mesh)})"
+    if tensor.memory_order is not None:
+        axes = ", ".join(f"{name}.axis({tensor.positions[dim]})" for dim in tensor.memory_order)
+        yield f"{name}.set_allocation_domain([{axes}], True)"
+    for axis, position in reversed(list(zip(tensor.axes, tensor.positions))):  # a split shifts those that follow
+        yield from _distributing(axis, position, name)
+
+
+def _distributing(axis: IterDomain, position: int, name: str) -> Iterator[str]:
+    if split := axis.distributing_split:
+        yield f"{name}.{'inner' if split.is_inner else 'outer'}_split({position}, {split.factor})"
+        yield from _distributing(split.inner(), position + 1, name)
+        yield from _distributing(split.outer(), position, name)
+    elif axis.is_distributed:
+        yield f"{name}.axis({position}).parallelize({literal(axis.parallel_type)})"
 
 
 def _arguments(step: Step, name: Namer) -> str:
@@ -85,8 +114,6 @@ def _expression(value: Any, name: Namer) -> str:
             return f"fd.define_scalar({literal(value.known)}, dtype={value.dtype()})"
         case Val():
             return name(value)
-        case AxisAt(tensor, position):
-            return f"{name(tensor)}.axis({position})"
         case list():
             return f"[{', '.join(_expression(element, name) for element in value)}]"
     return literal(value)

@@ -7,12 +7,13 @@ import torch
 
 from meshfuse.nvfuser import inputs as defining
 from meshfuse.nvfuser import ops
+from meshfuse.nvfuser.enums import DataType
 from meshfuse.nvfuser.fusion import Fusion, being_defined
 from meshfuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from meshfuse.nvfuser.registry import OPS
 from meshfuse.nvfuser.values import Scalar, TensorView
 
-_UNDEFINED = "Fusion does not exist! Use `with FusionDefinition() as fd: ...` to define a fusion."
+UNDEFINED = "Fusion does not exist! Use `with FusionDefinition() as fd: ...` to define a fusion."
 
 
 class Recorder:
@@ -32,7 +33,7 @@ class Recorder:
     @property
     def fusion(self) -> Fusion:
         if self._fusion is None:
-            raise NotImplementedError(_UNDEFINED)
+            raise NotImplementedError(UNDEFINED)
         return self._fusion
 
     define_tensor = staticmethod(defining.define_tensor)
@@ -59,3 +60,12 @@ class Recorder:
         if stride_order and not isinstance(output, Scalar):
             output = OPS["stride_order"](output, stride_order)
         self.fusion.add_output(output, alias_input)
+
+
+def defined_by(source: str, data_types: Any = DataType) -> Fusion:
+    """Runs what `repr` printed, with `data_types` for its `DataType`."""
+    namespace: dict[str, Any] = {"FusionDefinition": Recorder, "DataType": data_types}
+    exec(source, namespace)
+    with Recorder() as definition:
+        namespace["nvfuser_fusion"](definition)
+    return definition.fusion

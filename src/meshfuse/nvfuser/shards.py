@@ -13,7 +13,7 @@ from meshfuse.frontend.torch_internals import dtensor_spec, local_tensor, wrap_l
 from meshfuse.nvfuser.communicator import join_job
 from meshfuse.nvfuser.enums import MESH_AXES, ParallelType
 from meshfuse.nvfuser.mesh import DeviceMesh
-from meshfuse.nvfuser.placement import Layout
+from meshfuse.nvfuser.placement import Layout, Spread
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Sharding:
 
     torch_mesh: device_mesh.DeviceMesh
     placements: Sequence[Placement]  # of the factored tensor
-    layout: Layout | None  # None if the compiler chose
+    shape: Sequence[int]  # likewise
+    layout: Spread | None  # None if each axis is one factor
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -100,13 +101,17 @@ def _dense_like(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def to_local(whole: DTensor, layout: Layout | None) -> torch.Tensor:
+def local_shape(shape: Sequence[int], mesh: device_mesh.DeviceMesh, placements: Sequence[Placement]) -> list[int]:
+    local = list(shape)
+    for placement, devices in zip(placements, mesh.shape):
+        if isinstance(placement, Shard):
+            local[placement.dim] //= devices
+    return local
+
+
+def to_local(whole: DTensor, layout: Spread | None) -> torch.Tensor:
     local = local_tensor(whole)
     if not local.numel() and whole.device_mesh.get_coordinate() is None:
         # nvFuser gives a rank outside the mesh memory of a shard's shape.
-        shape = list(whole.shape)
-        for placement, devices in zip(whole.placements, whole.device_mesh.shape):
-            if isinstance(placement, Shard):
-                shape[placement.dim] //= devices
-        local = local.new_empty(shape)
+        local = local.new_empty(local_shape(whole.shape, whole.device_mesh, whole.placements))
     return local if layout is None or layout.is_plain else local.reshape(layout.merged(local.shape))

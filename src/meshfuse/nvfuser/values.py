@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from meshfuse.nvfuser import arguments
-from meshfuse.nvfuser.axes import IterDomain, Kind, carried
+from meshfuse.nvfuser.axes import IterDomain, carried
+from meshfuse.nvfuser.domains import TensorDomain
 from meshfuse.nvfuser.dtypes import Number, cpp_name
-from meshfuse.nvfuser.enums import DATA_TYPES, DataType, MemoryType, ParallelType
-from meshfuse.nvfuser.left_out import schedules_by_hand
+from meshfuse.nvfuser.enums import DATA_TYPES, CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
+from meshfuse.nvfuser.exprs import Expr
 from meshfuse.nvfuser.mesh import DeviceMesh
+from meshfuse.nvfuser.scheduling import inlining, stages
 
 if TYPE_CHECKING:
     from meshfuse.nvfuser.fusion import Fusion
 
-_HAND_SCHEDULING = {"cache_after", "cache_before", "cache_fork", "inline_at", "merge", "swizzle", "unswitch"}
+_VIEWS = frozenset(
+    {"set", "segment_set", "permute", "reshape", "squeeze", "broadcast", "broadcast_in_dim", "expand", "slice"}
+)
 
 
 @dataclass(eq=False)
@@ -38,6 +42,11 @@ class Step:
     def arguments(self) -> list[Any]:
         return [*self.operands, *self.keywords.values()]
 
+    @property
+    def is_view(self) -> bool:
+        """Whether its result may share its operand's memory."""
+        return self.name in _VIEWS
+
     def inputs(self) -> Iterator[Val]:
         for argument in self.arguments:
             yield from (x for x in (argument if isinstance(argument, list) else [argument]) if isinstance(x, Val))
@@ -49,11 +58,18 @@ class Val:
         self.torch_dtype = dtype
         self.name = name
         self.step: Step | None = None  # None for an input or a constant
+        self.made_by: Expr | None = None
         self.index = len(fusion.values)
         fusion.values.append(self)
 
     def dtype(self) -> DataType:
         return DATA_TYPES[self.torch_dtype]
+
+    def definition(self) -> Expr | None:
+        return self.made_by
+
+    def uses(self) -> list[Expr]:
+        return [expr for expr in self.fusion.exprs() if self in expr.operands]
 
     def is_tensor(self) -> bool:
         return isinstance(self, TensorView)
@@ -81,29 +97,27 @@ class Scalar(Val):
 
 
 class TensorView(Val):
-    def __init__(self, fusion: Fusion, dtype: torch.dtype, domain: Sequence[IterDomain]) -> None:
-        """An axis in `domain` that belongs to an operand is carried over from it."""
-        self.number = fusion.next_number("tensor")
-        super().__init__(fusion, dtype, f"tv{self.number}")
-        self._logical = [self._adopt(carried(axis) if hasattr(axis, "owner") else axis) for axis in domain]
-        self._loop = list(self._logical)
-        self.axes = [axis for axis in self._logical if not axis.is_reduction()]  # one for each dimension of the data
+    def __init__(self, fusion: Fusion, dtype: torch.dtype, domain: Sequence[IterDomain], label: str = "") -> None:
+        """An axis in `domain` that belongs to an operand is carried over from it. Without a label, it is numbered."""
+        self.label = label or str(fusion.next_number("tensor"))
+        super().__init__(fusion, dtype, f"tv{self.label}")
+        self.domains = TensorDomain(self, [carried(axis) if hasattr(axis, "owner") else axis for axis in domain])
+        self.positions = [place for place, axis in enumerate(domain) if not axis.is_reduction()]  # of `axes`, at first
+        self.axes = [self.domains.logical[place] for place in self.positions]  # one for each dimension of the data
         self.mesh: DeviceMesh | None = None
         self.memory_order: list[int] | None = None  # of `axes`, outermost first, if the definition asks for one
-        self.annotations: list[tuple[str, tuple[Any, ...]]] = []  # the methods called on it, to be printed
-
-    def _adopt(self, axis: IterDomain) -> IterDomain:
-        axis.owner, axis.number = self, self.fusion.next_number("axis")
-        return axis
+        self.memory_type = MemoryType.local  # unless it is an input or an output
 
     def __repr__(self) -> str:
-        is_global = self.step is None or any(output.value is self for output in self.fusion.results)
-        return f"T{self.number}_{'g' if is_global else 'l'}_{cpp_name(self.torch_dtype)}{self._loop}"
+        return f"T{self.label}_{self.get_memory_type().name[0]}_{cpp_name(self.torch_dtype)}{self.domains.loop}"
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _HAND_SCHEDULING:
-            raise schedules_by_hand(f"TensorView.{name}")
-        raise AttributeError(f"a TensorView has no attribute {name!r}")
+    def companion(self, domain: Sequence[IterDomain], suffix: str = "") -> TensorView:
+        """A tensor that exists only in the schedule, and stands for this one at another stage."""
+        return TensorView(self.fusion, self.torch_dtype, domain, suffix and self.label + suffix)
+
+    def producers(self) -> list[TensorView]:
+        operands = self.made_by.operands if self.made_by else ()
+        return list(dict.fromkeys(operand for operand in operands if isinstance(operand, TensorView)))
 
     # Shapes
 
@@ -119,42 +133,30 @@ class TensorView(Val):
     def shape(self) -> list[Scalar]:
         return [self.size(dim) for dim in range(self.ndim)]
 
+    def has_root(self) -> bool:
+        return self.domains.root != self.domains.logical
+
+    def get_root_domain(self) -> list[IterDomain]:
+        return list(self.domains.root)
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        return list(self.domains.logical)
+
     # The loop domain, whose positions shift with each split and include the reduced axes
 
     def axis(self, index: int) -> IterDomain:
-        return self._loop[arguments.axis("axis", self.name, index, len(self._loop))]
-
-    def position_of(self, axis: IterDomain) -> int:
-        if axis not in self._loop:
-            raise RuntimeError(f"axis {axis} is not in the loop domain of {self.name}, which is {self._loop}")
-        return self._loop.index(axis)
+        return self.domains.axis(index)
 
     def num_dims(self) -> int:
-        return len(self._loop)
-
-    def domain(self) -> list[IterDomain]:
-        return list(self._loop)
+        return len(self.domains.loop)
 
     def get_loop_domain(self) -> list[IterDomain]:
-        return list(self._loop)
+        return list(self.domains.loop)
 
-    def get_logical_domain(self) -> list[IterDomain]:
-        return list(self._logical)
-
-    def annotate(self, method: str, *operands: Any) -> None:
-        self.fusion.require_open()
-        self.annotations.append((method, operands))
+    domain = get_loop_domain
 
     def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
-        whole, factor = self.axis(axis), arguments.integer("split", "factor", factor)
-        if factor < 1:
-            raise RuntimeError(f"cannot split axis {axis} of {self.name} by {factor}: the factor must be positive")
-        if whole.parallel_type is not ParallelType.serial:
-            raise RuntimeError(f"cannot split axis {axis} of {self.name}, which is already on {whole.parallel_type}")
-        position = self.position_of(whole)
-        self.annotate("inner_split" if inner_split else "outer_split", position, factor)
-        parts = whole.split(factor, inner_split)
-        self._loop[position : position + 1] = [self._adopt(parts.outer), self._adopt(parts.inner)]
+        self.domains.split(axis, factor, inner_split)
         return self
 
     def inner_split(self, axis: int, factor: int) -> TensorView:
@@ -163,39 +165,54 @@ class TensorView(Val):
     def outer_split(self, axis: int, factor: int) -> TensorView:
         return self.split(axis, factor, inner_split=False)
 
-    def reorder(self, old2new: Mapping[int, int] | Sequence[int]) -> TensorView:
-        """The axes that are not named keep their order."""
-        pairs = old2new.items() if isinstance(old2new, Mapping) else enumerate(old2new)
-        moves = {self.position_of(self.axis(old)): self.position_of(self.axis(new)) for old, new in pairs}
-        moved = {new: self._loop[old] for old, new in moves.items()}
-        if len(moved) < len(old2new):
-            raise RuntimeError(f"reorder() of {self.name} names a position twice: {old2new}")
-        self.annotate("reorder", moves)
-        others = (axis for axis in self._loop if axis not in moved.values())
-        self._loop = [moved.get(position) or next(others) for position in range(len(self._loop))]
+    def merge(self, axis_o: int, axis_i: int | None = None) -> TensorView:
+        """With one axis, merges it with the next."""
+        self.domains.merge(axis_o, axis_o + 1 if axis_i is None else axis_i)
         return self
 
-    def rfactor(self, axes: Sequence[int]) -> TensorView:
-        """The compiler always reduces locally first, so the partial result may be annotated but is never computed."""
-        chosen = [self.axis(index) for index in axes]
-        if not all(axis.is_reduction() for axis in chosen):
-            raise RuntimeError(f"rfactor() of {self.name} takes reduced axes, but {list(axes)} are {chosen}")
-        self.annotate("rfactor", list(axes))
-        partial = [IterDomain(axis.size, Kind.REDUCTION if axis in chosen else Kind.ITERATION) for axis in self._loop]
-        self._loop = [axis for axis in self._loop if axis not in chosen]
-        return TensorView(self.fusion, self.torch_dtype, partial)
+    def reorder(self, old2new: Mapping[int, int] | Sequence[int]) -> TensorView:
+        """The axes that are not named keep their order."""
+        self.domains.reorder(old2new if isinstance(old2new, Mapping) else dict(enumerate(old2new)))
+        return self
+
+    def swizzle(self, x: int, y: int) -> TensorView:
+        self.domains.swizzle(x, y)
+        return self
 
     def swizzle1d(self, axis: int, parallel_type: ParallelType) -> TensorView:
         """It only orders a stream's chunks, which is the compiler's choice here."""
-        self.annotate("swizzle1d", self.position_of(self.axis(axis)), parallel_type)
+        self.axis(axis)
         return self
+
+    def inline_at(self, pos: int, best_effort: bool = False) -> None:
+        inlining.inline_tensor(self, pos, best_effort)
+
+    # New tensors beside this one
+
+    def rfactor(self, axes: Sequence[int]) -> TensorView:
+        """Returns the partial result, which reduces `axes` and leaves the other reduced axes to this tensor."""
+        return stages.rfactor(self, axes)
+
+    def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> TensorView:
+        return stages.cache_before(self, op_type)
+
+    def cache_after(
+        self,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+        propagate_allocation_domain: bool = True,
+    ) -> TensorView:
+        return stages.cache_after(self, op_type, cache_op)
+
+    def cache_fork(self) -> TensorView:
+        return stages.cache_fork(self)
 
     # Where the data lives
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"set_device_mesh() of {self.name} takes a multidevice.DeviceMesh, not {mesh!r}")
-        self.annotate("set_device_mesh", mesh)
+        self.fusion.require_open()
         self.mesh = mesh
 
     def has_device_mesh(self) -> bool:
@@ -207,29 +224,22 @@ class TensorView(Val):
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool | Sequence[bool | None] = True
     ) -> None:
-        """Orders the logical axes in memory, each by its innermost part: strides cannot tear an axis apart."""
-        listed = list(new_allocation_domain)
-        if strangers := [axis for axis in listed if getattr(axis, "owner", None) is not self]:
-            raise RuntimeError(f"set_allocation_domain() of {self.name} was given {strangers}, which are not its axes")
-        places = {}
-        for dim, axis in enumerate(self.axes):
-            leaves = list(axis.leaves())
-            if not (found := [place for place, part in enumerate(listed) if leaves[-1] in part.leaves()]):
-                raise RuntimeError(f"set_allocation_domain() of {self.name} leaves out its axis {leaves[-1]}")
-            places[dim] = found[0]
-        loop_axes = [leaf for part in listed for leaf in part.leaves() if leaf in self._loop]
-        self.annotate("set_allocation_domain", [AxisAt(self, self.position_of(axis)) for axis in loop_axes], True)
-        self.memory_order = sorted(places, key=places.__getitem__)
+        """Orders the data's dimensions in memory, if this is an output."""
+        self.fusion.require_open()
+        original = next((output for output, fork in self.fusion.forks.items() if fork is self), self)
+        original.memory_order = self.domains.in_memory_order(list(new_allocation_domain))
+
+    def get_memory_type(self) -> MemoryType:
+        return MemoryType.global_ if self.fusion.is_input_or_output(self) else self.memory_type
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
-        """Symmetric memory is for a transport to choose."""
-        if memory_type not in (MemoryType.global_, MemoryType.symmetric):
-            raise schedules_by_hand(f"set_memory_type({memory_type})")
-
-
-@dataclass(frozen=True)
-class AxisAt:
-    """Prints as the call that finds an axis."""
-
-    tensor: TensorView
-    position: int
+        if not isinstance(memory_type, MemoryType):
+            raise TypeError(f"set_memory_type() of {self.name} takes a MemoryType, not {memory_type!r}")
+        if memory_type not in (MemoryType.global_, MemoryType.symmetric):  # which is for a transport to choose
+            if self.fusion.is_input_or_output(self):
+                raise RuntimeError(
+                    f"Tried to set an input or output to the fusion to a non-global memory type: {self.name}. "
+                    "Give it to the result of `cache_after` or `cache_before` instead."
+                )
+            self.fusion.begin_hand_scheduling()
+        self.memory_type = memory_type

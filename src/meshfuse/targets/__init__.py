@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.util import find_spec
 
 import torch
@@ -9,6 +11,9 @@ import torch
 from meshfuse.targets.target import Target
 
 _OLDEST_GPU = (8, 0)
+
+#: Wraps the target of each program that is compiled while it is set.
+adapter: ContextVar[Callable[[Target], Target]] = ContextVar("meshfuse.targets.adapter", default=lambda target: target)
 
 
 @functools.cache
@@ -45,7 +50,7 @@ def _warn_once(message: str) -> None:
 
 def installed_target(device: torch.device) -> Target | None:
     """The `Targets` of this machine."""
-    return target_for(device) if generates_for(device) else None
+    return adapter.get()(target_for(device)) if generates_for(device) else None
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def _define(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]
     return getattr(torch.ops.meshfuse, name).default
 
 
-# Numbers from a key. Kernels make them by the rules for `torch.rand` and `torch.randn`, which these two functions match.
+# Numbers from a key. Kernels make them by the rules for `torch.rand` and `torch.randn`, which these match.
 
 
 def _words(key: Tensor, places: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from meshfuse.nvfuser.ops import operands
 from meshfuse.nvfuser.ops.operands import known, new_tensor, record
 from meshfuse.nvfuser.registry import op
 from meshfuse.nvfuser.scalars import Operand, as_tensor
+from meshfuse.nvfuser.scheduling import stages
 from meshfuse.nvfuser.values import Step, TensorView
 
 _OLD_KEYWORDS = {"axes": "dims", "axis": "dims", "dim": "dims", "keep_dim": "keepdim"}
@@ -35,6 +36,16 @@ def _reduced_dims(name: str, x: TensorView, dims: Any) -> list[int]:
 
 def _reduced_domain(x: TensorView, dims: Sequence[int], keepdim: bool) -> list[IterDomain]:
     return [axis if dim not in dims else sized(1) if keepdim else reduced(axis) for dim, axis in enumerate(x.axes)]
+
+
+def _record_reduction(
+    step: Step, dtypes: Sequence[torch.dtype], dims: Sequence[int], keepdim: bool
+) -> tuple[TensorView, ...]:
+    x = step.operands[0]
+    results = current().record(step, tuple(new_tensor(dtype, _reduced_domain(x, dims, keepdim)) for dtype in dtypes))
+    for result in results if keepdim else ():
+        stages.reduce_then_broadcast(result, _reduced_domain(x, dims, keepdim=False))
+    return results
 
 
 def _product(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
@@ -63,7 +74,7 @@ def _define_reduction(name: str, reduce: Callable[..., Tensor], accumulates: boo
 
         keywords = {"dims": chosen, "keepdim": bool(keepdim), "dtype": result}
         step = Step(name, [x], keywords, compute, summed=chosen if accumulates else ())
-        return record(step, result, _reduced_domain(x, chosen, keepdim))
+        return _record_reduction(step, [result], chosen, keepdim)[0]
 
 
 _define_reduction("sum", torch.sum, accumulates=True)
@@ -90,14 +101,13 @@ def _statistics_step(name: str, arg: Any, dims: Any, correction: int, keepdim: b
 @op("var", **_OLD_KEYWORDS)
 def var(arg: Any, dims: Any, correction: int = 1, keepdim: bool = False) -> TensorView:
     step, x = _statistics_step("var", arg, dims, correction, keepdim)
-    return record(step, x.torch_dtype.to_real(), _reduced_domain(x, step.summed, keepdim))
+    return _record_reduction(step, [x.torch_dtype.to_real()], step.summed, keepdim)[0]
 
 
 @op("var_mean", **_OLD_KEYWORDS)
 def var_mean(arg: Any, dims: Any, correction: int = 1, keepdim: bool = False) -> tuple[TensorView, ...]:
     step, x = _statistics_step("var_mean", arg, dims, correction, keepdim)
-    dtypes = (x.torch_dtype.to_real(), x.torch_dtype)
-    return current().record(step, tuple(new_tensor(t, _reduced_domain(x, step.summed, keepdim)) for t in dtypes))
+    return _record_reduction(step, [x.torch_dtype.to_real(), x.torch_dtype], step.summed, keepdim)
 
 
 @op("welford", **_OLD_KEYWORDS)
@@ -113,9 +123,8 @@ def welford(arg: Any, dims: Any) -> tuple[TensorView, ...]:
         count = math.prod(x.size(dim) for dim in dims)
         return mean.to(x.dtype), (variance * count).to(x.dtype), torch.full_like(mean, count, dtype=torch.int64)
 
-    dtypes = (x.torch_dtype, x.torch_dtype, torch.int64)
-    results = tuple(new_tensor(dtype, _reduced_domain(x, chosen, keepdim=False)) for dtype in dtypes)
-    return current().record(Step("welford", [x], {"dims": chosen}, compute, summed=chosen), results)
+    step = Step("welford", [x], {"dims": chosen}, compute, summed=chosen)
+    return _record_reduction(step, [x.torch_dtype, x.torch_dtype, torch.int64], chosen, keepdim=False)
 
 
 @torch.library.custom_op("meshfuse::scan_in_pytorch", mutates_args=())

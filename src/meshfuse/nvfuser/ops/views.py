@@ -13,6 +13,7 @@ from meshfuse.nvfuser.inputs import memory_order
 from meshfuse.nvfuser.ops import operands
 from meshfuse.nvfuser.ops.operands import known, record
 from meshfuse.nvfuser.registry import op
+from meshfuse.nvfuser.scheduling import stages
 from meshfuse.nvfuser.values import Scalar, Step, TensorView
 
 
@@ -120,7 +121,9 @@ def reshape(arg: Any, *shapes: Any, new_shape: Any = None, original_shape: Any =
                 f"Total element counts across view operation must match: {x.name} has {count}, which is not {extents}"
             )
     step = Step("reshape", [x], {"new_shape": extents}, torch.reshape, numbers=extents)
-    return record(step, x.torch_dtype, [sized(None if size == -1 else size) for size in sizes])
+    result = record(step, x.torch_dtype, [sized(None if size == -1 else size) for size in sizes])
+    stages.spell_out_reshape(result)
+    return result
 
 
 @op("permute")
