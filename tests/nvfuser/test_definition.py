@@ -1,5 +1,6 @@
 import inspect
 import itertools
+import json
 import math
 
 import numpy
@@ -16,6 +17,7 @@ from meshfuse.nvfuser import (
     LruFusionCache,
     PythonProfiler,
     pytorch_utils,
+    validation,
 )
 
 
@@ -217,6 +219,26 @@ def test_equal_definitions_compile_once(traces, tmp_path):
     assert FusionCache.get().num_fusions() == 2 and FusionDefinition(0).fusion == scaling(2.0).fusion
 
 
+def test_a_file_of_the_first_version_opens_whole(tmp_path):
+    """It holds each annotation as it was called, and some of those have no effect."""
+    start = """def nvfuser_fusion(fd : FusionDefinition) -> None :
+    tv0 = fd.define_tensor(shape=[-1, -1], contiguity=[False, False], dtype=DataType.Float, is_cpu=False)
+    tv1 = fd.ops.sum(tv0, dims=[1], dtype=DataType.Float)
+    fd.add_output(tv1)
+    from meshfuse.nvfuser import DeviceMesh, ParallelType
+"""
+    endings = [
+        "tv1.rfactor([1])",
+        "tv1.inner_split(0, 3); tv1.reorder({0: 1}); tv1.swizzle1d(0, ParallelType.mesh_x)",
+        "tv1.inner_split(0, 3); tv1.set_allocation_domain([tv1.axis(0), tv1.axis(1), tv1.axis(2)], True)",
+    ]
+    (tmp_path / "cache").write_text(json.dumps([f"{start}    {ending}\n" for ending in endings]))
+    FusionCache.get().deserialize(tmp_path / "cache")
+    assert FusionCache.get().num_fusions() == 3
+    assert FusionDefinition(0).execute([torch.ones(2, 3)])[0].tolist() == [3, 3]
+    assert [FusionDefinition(number).fusion.outputs()[0].num_dims() for number in range(3)] == [1, 3, 3]
+
+
 def test_the_least_recently_used_definition_is_dropped():
     create = LruFusionCache(max_fusions=2)(scaling)
     first, second, again, _, first_again, second_again = (create(factor).fec for factor in (1, 2, 1, 3, 1, 2))
@@ -242,6 +264,29 @@ def test_validate(define, device):
         define(lambda ops, x: ops.rand_like(x), x).validate([x])
 
 
+@pytest.mark.parametrize("dtype", [DataType.BFloat16, DataType.Float])
+def test_validate_allows_for_terms_that_cancel(device, dtype):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        halves = (fd.ops.cast(fd.ops.sum(part, [1]), dtype) for part in (x[:, :64], x[:, 64:]))
+        fd.add_output(fd.ops.sub(*halves))
+    x = 1e5 + 1e3 * torch.randn(50, 128, device=device) * (1 if dtype is DataType.BFloat16 else 1e-3)
+    exact = x[:, :64].double().sum(1) - x[:, 64:].double().sum(1)
+    state = torch.get_rng_state()
+    (result,) = fd.validate([x], [exact])
+    assert not torch.allclose(result.double(), exact, rtol=0.02, atol=0.02)
+    assert torch.equal(torch.get_rng_state(), state)
+    with pytest.raises(AssertionError, match="Mismatch in reference and fusion output"):
+        fd.validate([x], [exact + 100 * (result - exact).abs().max()])
+
+
+def test_validate_rejects_a_wrong_result(define):
+    x = torch.randn(20, 64)
+    fusion = define(lambda ops, x: ops.sum(x, [1]), x).fusion
+    with pytest.raises(AssertionError, match="output tv1"):
+        validation.validate(fusion, lambda inputs: [x.sum(1) * 1.001], [x], None, None)
+
+
 def test_validate_updates_an_input_once():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1])
@@ -263,7 +308,7 @@ def test_looking_inside(define, device, capsys):
     with PythonProfiler() as profiler:
         fd.execute([x])
     for profile in (fd.profile(), profiler.profile):
-        assert [each.name for each in profile.kernel_profiles] == [kernel.name, "aten.mm.default"]
+        assert [each.name for each in profile.kernel_profiles] == ["aten.mm.default", kernel.name]
         assert profile.segments == fd.segment([x]) == 2 and profile.time_ms > 0
 
 
@@ -289,6 +334,33 @@ def test_the_older_module_has_operators_and_subclasses():
 
     x = torch.randn(3, 4)
     torch.testing.assert_close(Older(1).execute([x]), [(1 - x) ** 2 / 2 + (x > 0), -x[1, 1:-1], x.view(1, 12)])
+
+
+def test_a_guard_makes_a_fusion_the_one_that_is_recorded():
+    fusion = nvfuser.Fusion()
+    guard = nvfuser.FusionGuard(fusion)
+    fusion.add_input(x := nvfuser.define_tensor([-1]))
+    fusion.add_output(nvfuser.ops.mul(x, 2.0))
+    del guard
+    assert nvfuser.translate_fusion(fusion) == repr(scaling(2.0))
+    with pytest.raises(RuntimeError, match="No active fusion"):
+        nvfuser.define_tensor([-1])
+
+
+def test_the_older_modules_helpers():
+    assert nvfuser.compute_contiguity([2, 1, 3, 4], [24, 99, 4, 1]) == [False, None, True, True]
+    assert FusionDefinition().validate_definition()[0] is False and scaling(1).validate_definition() == (True, None)
+    with FusionDefinition() as fd:
+        fd.define_tensor([-1, 7])
+        assert [extent.is_symbolic() for extent in fd.extents()] == [True, False]
+
+
+def test_the_instance_norm_of_contrib(device):
+    layers = nvfuser.contrib.nn.InstanceNorm1dNVFuser, torch.nn.InstanceNorm1d
+    ours, torchs = (layer(3, affine=True, track_running_stats=True) for layer in layers)
+    x = torch.randn(2, 3, 9, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close((ours(x), ours.state_dict()), (torchs(x), torchs.state_dict()))
 
 
 def test_pytorch_utils():

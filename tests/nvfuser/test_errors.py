@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from meshfuse.nvfuser import DataType, FusionDefinition, MemoryType, ParallelType
+from meshfuse import nvfuser
+from meshfuse.nvfuser import DataType, FusionDefinition
 
 # x is tv0, Float [-1, 3]. n is tv1, Int [-1, -1]. h is tv2, Half [4].
 MALFORMED = [
@@ -70,11 +71,9 @@ MALFORMED = [
     (lambda fd, x, n, h: fd.ops.uniform(0, 1, [2], rng_seed=1), RuntimeError, "provided together"),
     (lambda fd, x, n, h: fd.ops.cast(x, DataType.Float4_e2m1fn), NotImplementedError, "leaves out.*FP4"),
     (lambda fd, x, n, h: fd.ops.scaled_mm(x, n, h, h), NotImplementedError, "tv0 with block scales.*Blackwell"),
-    (lambda fd, x, n, h: fd.sched.inline_most(), NotImplementedError, "fd.sched.inline_most.*hand scheduling"),
-    (lambda fd, x, n, h: x.axis(0).parallelize(ParallelType.block_x), NotImplementedError, "hand scheduling"),
-    (lambda fd, x, n, h: x.set_memory_type(MemoryType.shared), NotImplementedError, "hand scheduling"),
-    (lambda fd, x, n, h: x.cache_after(), NotImplementedError, "cache_after.*hand scheduling"),
-    (lambda fd, x, n, h: fd.manual_execute([]), NotImplementedError, "manual_execute.*hand scheduling"),
+    (lambda fd, x, n, h: nvfuser.nvf_cutlass.nvfp4_scaled_mm(), NotImplementedError, "nvfp4_scaled_mm.*Blackwell"),
+    (lambda fd, x, n, h: nvfuser.GemmTile(128, 128, 32), NotImplementedError, "GemmTile.*matmul scheduler"),
+    (lambda fd, x, n, h: fd.ops.cumsum(fd.ops.sum(x), 0), RuntimeError, r"cumsum\(\) was given an axis that tv3"),
 ]
 
 
@@ -167,18 +166,3 @@ def test_the_life_of_a_definition():
     fd.execute([torch.ones(1)], _enable_options=["id_model(all)"], _disable_options=["kernel_reuse"])
     with pytest.raises(RuntimeError, match="has been compiled, and cannot change"):
         x.outer_split(0, 2)
-
-
-def test_a_schedule_method_is_refused_unless_it_is_overridden():
-    class Scheduled(FusionDefinition):
-        def definition(self):
-            self.add_output(self.define_tensor([-1]))
-
-        def schedule(self):
-            raise AssertionError
-
-    fd, x = Scheduled(), torch.ones(2)
-    for _ in range(2):
-        with pytest.raises(NotImplementedError, match=r"Scheduled\.schedule.*hand scheduling"):
-            fd.execute([x])
-        assert fd.execute([x], override_user_schedule=True)[0] is x

@@ -130,6 +130,55 @@ def test_inner_and_nested_splits(world):
     assert [sharding.axis_sharded_on(X) for sharding in fd.fec.get_output_shardings()] == [0, 1, 1, -1]
 
 
+@on_two_ranks
+def test_outputs_without_a_mesh_are_placed_as_nvfuser_places_them(world):
+    mesh = DeviceMesh([0, 1])
+    with FusionDefinition() as fd:
+        residual, hidden, weight = fd.define_tensor([2, 4, 6]), fd.define_tensor([2, 4, 8]), fd.define_tensor([6, 8])
+        columns = fd.define_tensor([4, 6])
+        product = fd.ops.linear(hidden, weight)
+        block = fd.ops.add(residual, product)
+        outputs = {
+            "backward from the residual": product,
+            "forward from the residual": block,
+            "only forward from the product": fd.ops.neg(product),
+            "the weight comes first": fd.ops.linear(block, columns),
+            "inside a merged axis": fd.ops.reshape(block, [8, 6]),
+            "outermost in a split axis": fd.ops.reshape(hidden, [2, 4, 4, 2]),
+        }
+        for output in outputs.values():
+            fd.add_output(output)
+        for tensor, axis in ((residual, 1), (hidden, 2), (weight, 1), (columns, 0)):
+            cut(tensor, mesh, axis)
+    wholes = [whole_numbers(world, *shape) for shape in ((2, 4, 6), (2, 4, 8), (6, 8), (4, 6))]
+    product = F.linear(wholes[1], wholes[2])
+    block, mine = wholes[0] + product, mesh.shard_tensor
+    expected = [mine(product, 1), mine(block, 1), -product, mine(F.linear(block, wholes[3]), 2)]
+    expected += [mine(block, 1).reshape(4, 6), mine(wholes[1].view(2, 4, 4, 2), 2)]
+    results = execute_on_shards(fd, *wholes)
+    torch.testing.assert_close(dict(zip(outputs, results)), dict(zip(outputs, expected)))
+    assert [sharding.axis_sharded_on(X) for sharding in fd.fec.get_output_shardings()] == [1, 1, -1, 2, 0, 2]
+
+    placed = [place(whole, world.mesh(), [Shard(dim)]) for whole, dim in zip(wholes, (1, 2, 1, 0))]
+    assert torch.equal(nvfuser.execute_with_dtensors(fd, placed)[4].full_tensor(), block.view(8, 6))
+
+
+@on_ranks(2, 2)
+def test_a_kernel_is_scheduled_within_a_shard(world):
+    mesh = DeviceMesh([0, 1])
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        y = fd.ops.neg(x)
+        fd.add_output(y)
+        for tensor in (x, y):
+            cut(tensor, mesh, 0)
+        y.split(1, 128).axis(2).parallelize(ParallelType.block_x)  # which does not divide the shard
+    mine = mesh.shard_tensor(whole_numbers(world, 10), 0)
+    with pytest.warns(UserWarning, match="the block size 128"):
+        assert torch.equal(fd.manual_execute([mine])[0], -mine)
+    assert fd.ke.get_output_shardings()[0].axis_sharded_on(X) == 0
+
+
 @on_ranks(2, 2)
 def test_an_inner_split_costs_no_communication(world):
     with FusionDefinition() as fd:

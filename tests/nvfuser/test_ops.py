@@ -266,9 +266,9 @@ def test_reductions(check, device, dtype):
             lambda x: x.to(total) * 2,
         ),
         "prod": (lambda ops, x: ops.prod(x, [0, 1]), lambda x: wide(x).flatten(0, 1).prod(0).to(total)),
-        "cumsum": (lambda ops, x: ops.cumsum(x, dim=-1), lambda x: wide(x).cumsum(-1).to(total)),
-        "cumsum from": (lambda ops, x: ops.cumsum(x, 0, init=2), lambda x: (wide(x).cumsum(0) + 2).to(total)),
-        "cumprod": (lambda ops, x: ops.cumprod(x, 1), lambda x: wide(x).cumprod(1).to(total)),
+        "cumsum": (lambda ops, x: ops.cumsum(x, dim=-1), lambda x: x.cumsum(-1)),
+        "cumsum from": (lambda ops, x: ops.cumsum(x, 0, init=2), lambda x: x.cumsum(0) + 2),
+        "cumprod": (lambda ops, x: ops.cumprod(x, 1), lambda x: x.cumprod(1)),
     }
     if not dtype.is_complex:
         cases |= {
@@ -278,7 +278,23 @@ def test_reductions(check, device, dtype):
             "cummax": (lambda ops, x: ops.cummax(x, 2), lambda x: x.cummax(2).values),
             "cummin": (lambda ops, x: ops.cummin(x, 2), lambda x: x.cummin(2).values),
         }
-    check(cases, x, through_pytorch=allowing(dtype))
+    check(cases, x, through_pytorch=allowing(dtype, *["scan_in_pytorch"] * (dtype in HALVES)))
+
+
+@across(HALVES)
+def test_a_scan_in_16_bits_has_the_bits_of_pytorchs(define, device, dtype):
+    x = make_tensor(300, 70, dtype=dtype, device=device)
+    results = define(lambda ops, x: [ops.cumsum(x, 0), ops.cumsum(x, 1)], x).execute([x])
+    torch.testing.assert_close(results, [x.cumsum(0), x.cumsum(1)], rtol=0, atol=0)
+
+
+def test_cross_entropy_with_labels_that_were_promoted_to_floats(check, device):
+    def picked(ops, scores, labels):  # as Thunder writes it
+        safe = ops.where(ops.ne(labels, -100), labels, ops.cast(0, DataType.Float))
+        return ops.take_along_axis(scores, ops.broadcast(safe, [False, True]), dim=1)
+
+    cases = {"picked": (picked, lambda scores, labels: scores.gather(1, labels.clamp(min=0)[:, None]))}
+    check(cases, torch.randn(3, 5000, device=device), torch.tensor([4999, -100, 257], device=device))
 
 
 @across([torch.float32, torch.float64, *COMPLEX])

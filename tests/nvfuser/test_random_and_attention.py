@@ -3,9 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import generating_for
 
 import meshfuse
 from meshfuse.nvfuser import DataType, FusionDefinition
+from meshfuse.nvfuser.ops import philox
 
 COUNT = 1 << 16
 
@@ -42,7 +44,8 @@ def test_distributions(device, reprinted, data_type, dtype, is_seeded):
     assert results[0].min() >= -1.5 and results[0].max() < 3.5 and results[2].min() >= 0 and results[2].max() < 1
     assert all(map(torch.equal, draw(1), results)) and not any(map(torch.equal, draw(2), results))
     assert reprinted(fd).fusion == fd.fusion
-    assert not fd.explain([like, 1, 0] if is_seeded else [like]).fallbacks
+    fallbacks = fd.explain([like, 1, 0] if is_seeded else [like]).fallbacks
+    assert set(fallbacks) == ({"meshfuse.key_on_cpu.default"} if is_seeded and device.type == "cpu" else set())
 
 
 def test_a_seed_and_an_offset_alone_decide_the_numbers(device):
@@ -53,6 +56,30 @@ def test_a_seed_and_an_offset_alone_decide_the_numbers(device):
     assert not torch.isin(first, second).sum() > 3
     with meshfuse.disabled():
         assert torch.equal(fd.execute([7, 0], device=device)[0], first)
+
+
+@pytest.mark.parametrize("seed", [7, 2**63 - 5])
+def test_a_seed_and_an_offset_replay_the_draws_after_manual_seed(device, seed):
+    def draws(is_seeded):
+        with FusionDefinition() as fd:
+            given = fd.define_vector(2) if is_seeded else None
+            for count, op in enumerate((fd.ops.uniform, fd.ops.normal)):
+                state = {"rng_seed": given[0], "rng_offset": fd.ops.add(given[1], count)} if given else {}
+                fd.add_output(op(0.5, 2.0, [5, 9], **state))
+        return fd
+
+    free, seeded = draws(is_seeded=False), draws(is_seeded=True)
+    torch.manual_seed(seed)
+    for offset in (0, 2, 4):  # each draw takes one
+        assert all(map(torch.equal, free.execute([], device=device), seeded.execute([seed, offset], device=device)))
+
+
+def test_the_key_on_cuda_is_the_first_two_words_of_philox():
+    """Against the known answer of Philox4x32-10 for a zero key and counter, from its authors' test vectors."""
+    seeds, offsets = torch.tensor([0, 2**63 - 5]), torch.tensor([0, 2**40])
+    with generating_for("shim"):
+        keys = meshfuse.jit(philox.key_on_cuda)(seeds, offsets)
+    assert keys[0] == 0x6627E8D5_E169C58D - 2**63 and torch.equal(keys, philox.key_on_cuda(seeds, offsets))
 
 
 def attention_and_gradients(ops, q, k, v, grad, dropout, is_causal, scale):

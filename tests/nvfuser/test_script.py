@@ -41,7 +41,9 @@ def test_both_names_have_their_submodules(own_modules):
     install()
     import nvfuser._C
     import nvfuser_direct.multidevice
+    from nvfuser.contrib.nn.normalization import InstanceNorm3dNVFuser  # noqa: F401
     from nvfuser.nvfuser_version import Version
+    from nvfuser_direct.idm import IdModel  # noqa: F401
     from nvfuser_direct.pytorch_utils import DEVICE_PROPERTIES, torch_dtype_to_nvfuser_dtype  # noqa: F401
 
     assert nvfuser_direct.multidevice.DeviceMesh is nvfuser.DeviceMesh and nvfuser._C.Scalar is nvfuser.Scalar
