@@ -9,10 +9,12 @@ from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import carry_columns
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
-from meshfuse.targets.cuda.machine import Gpu
+from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
+    filling_waves,
     has_fixed_rows,
+    instructions,
     state_bytes,
     team_for,
     widest_lanes,
@@ -25,9 +27,12 @@ from meshfuse.targets.splitting import scattered_axes
 
 CARRIED_BYTES = 192  # per thread, in registers
 LIGHT_BYTES = 96  # the same, where an SM is to hold twice the threads
+ROOMY_THREADS = 768  # of an SM, that leave each enough registers for those bytes and its work
+MOST_INSTRUCTIONS = 40  # for an element, with which the values of two vectors still fit the registers
 FEWEST_ELEMENTS = 8  # per thread, to repay its part in merging a row's states
 MOST_ELEMENTS = 32  # per thread, in registers
 SHORTEST_PEELED_ROW = 6  # whole vectors, for each lane that a vector would have without peeling
+FEWEST_ROWS = 16  # of a sheet, that repay one more set of partial sums
 WIDE_ENOUGH = 4  # lanes, with which peeling gains nothing
 
 
@@ -42,13 +47,19 @@ class _Shape:
 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
     lanes, peels = _carried_lanes(kernel)
+    if lanes > WIDE_ENOUGH and not peels and lanes * state_bytes(kernel.column_reductions) > COLUMN_STATE_BYTES:
+        lanes = WIDE_ENOUGH
     vectors, vector_bytes = plan.extent(kernel.reduced) // lanes, lanes * state_bytes(kernel.column_reductions)
     items = max(power_of_two(ceil_div(vectors, LARGEST_TEAM)), FEWEST_ELEMENTS // lanes)
     if peels and 2 * vector_bytes < CARRIED_BYTES and (vectors > 2 * lanes or not has_fixed_rows(kernel)):
         items = max(items, 2)  # every thread also does the work of one peeled element
     if not _fits(kernel, plan, lanes, items) or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         return
+    if items == 1 and _merges_much(kernel, vectors, vector_bytes):
+        items = 2
     is_light = not peels and (items == 1 or (items * lanes <= FEWEST_ELEMENTS and items * vector_bytes <= LIGHT_BYTES))
+    team = team_for(max(vectors, 1), items)
+    is_light &= vector_bytes < LIGHT_BYTES or team << (LARGEST_TEAM // team).bit_length() <= ROOMY_THREADS
     yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, LARGEST_TEAM, (1 + is_light) * LARGEST_TEAM))
 
     widths, counts = [lanes] if peels else halvings(lanes), (items, 2 * items, max(items // 2, 1))
@@ -56,6 +67,13 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         if _fits(kernel, plan, width, count):
             for sm_threads in (LARGEST_TEAM, 2 * LARGEST_TEAM):
                 yield _carried(planner, gpu, kernel, plan, _Shape(width, peels, count, block, sm_threads))
+
+
+def _merges_much(kernel: Kernel, vectors: int, vector_bytes: int) -> bool:
+    """Whether half the threads, with two vectors each, gain more in merging a row's states than they lose."""
+    has_room = vector_bytes < LIGHT_BYTES and instructions(kernel) <= MOST_INSTRUCTIONS
+    idles_no_more = has_fixed_rows(kernel) and vectors > WARP and 2 * team_for(vectors, 2) == team_for(vectors, 1)
+    return len(kernel.row_reductions) > 1 and has_room and idles_no_more
 
 
 def _fits(kernel: Kernel, plan: Plan, lanes: int, items: int) -> bool:
@@ -67,13 +85,16 @@ def _fits(kernel: Kernel, plan: Plan, lanes: int, items: int) -> bool:
 
 def _carried(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, shape: _Shape) -> Plan:
     lanes, peels, items = shape.lanes, shape.peels, shape.items
-    rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
+    rows, vectors = plan.extent(kernel.down), plan.extent(kernel.reduced) // lanes
     team = max(team_for(max(vectors, 1), items), 2 * lanes if peels else 1)
     rows_per_block = 1 << (max(shape.block // team, 1).bit_length() - 1)
     resident = shape.sm_threads // (team * rows_per_block)
     blocks_per_sm = resident if has_fixed_rows(kernel) else min(resident, 2)
     period = lanes if peels else 1  # the same number of blocks takes the rows of each alignment
     groups = min(gpu.multiprocessors * resident // period, ceil_div(rows, rows_per_block * period))
+    if kernel.sheets:
+        filling = filling_waves(max(plan.extent(kernel.sheets), 1), gpu.multiprocessors * resident)
+        groups = min(filling, rows // max(rows_per_block, FEWEST_ROWS))
     plan, tuned_groups = plan.tuned("carriers", max(groups, 1))
     carriers = tuned_groups * period
     items = ceil_div(max(vectors, 1), team) if has_fixed_rows(kernel) else items
@@ -89,5 +110,5 @@ def _carried_lanes(kernel: Kernel) -> tuple[int, bool]:
     widest, length = widest_lanes(kernel), kernel.axes[-1].extent
     lanes = dividing(widest, length)
     is_long = not isinstance(length, int) or length >= SHORTEST_PEELED_ROW * widest * lanes
-    is_dense = len(kernel.reduced) == 1 and kernel.leading_access in dense_accesses(kernel)
+    is_dense = len(kernel.reduced) == 1 and not kernel.sheets and kernel.leading_access in dense_accesses(kernel)
     return (widest, True) if lanes < min(widest, WIDE_ENOUGH) and is_long and is_dense else (lanes, False)
