@@ -1,12 +1,11 @@
 """A compiled graph."""
 
-import pickle
 from collections.abc import Callable
 from typing import Any
 
 from meshfuse.graph.ir import Graph
 from meshfuse.host.emit import emit, kernel_variable
-from meshfuse.host.ir import Communicate, HostProgram, NamedKernel, walk
+from meshfuse.host.ir import HostProgram, NamedKernel
 from meshfuse.report import Report, make_report
 from meshfuse.runtime.profiling import named_in_profiles
 from meshfuse.support import progress
@@ -62,8 +61,6 @@ class Program:
         self.run: Callable[[list[Any]], list[Any]] = named_in_profiles(names["run"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if any(isinstance(statement, Communicate) for statement in walk(self.host.statements)):
-            raise pickle.PicklingError("in another process the same group's name may stand for other ranks")
         return _loaded, (self.host, self.capture_obstacle, self.mutated_inputs)
 
     @progress.step("building kernels")

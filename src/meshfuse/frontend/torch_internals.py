@@ -316,6 +316,29 @@ def tracing_state() -> tuple[Any, ...] | None:
     )
 
 
+def dynamo_state() -> tuple[Any, ...]:
+    """The settings that change what Dynamo makes of a frame, and the answers that it takes for constants."""
+    configs = (torch._dynamo.config, torch.compiler.config, torch.fx.experimental._config)
+    return (
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        [_literal_settings(config) for config in configs],
+        (torch.is_anomaly_enabled(), torch.fx.traceback.get_current_meta().get("custom")),
+        (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision),  # type: ignore[attr-defined]
+        [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+        if torch.cuda.is_initialized()
+        else torch.cuda.device_count(),
+        torch.cuda.current_device() if torch.cuda.is_initialized() else None,
+    )
+
+
+def _literal_settings(config: Any) -> list[tuple[str, Any]]:
+    settings = config.get_config_copy().items()
+    return [(name, value) for name, value in settings if _is_literal(value) and name not in _SETTINGS_OF_ONE_RUN]
+
+
+_SETTINGS_OF_ONE_RUN = ("debug_dir_root", "base_dir", "job_id")
+
+
 def _is_literal(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | None)
 

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels.
+"""The disk cache of compiled kernels, graphs and traces.
 
 An entry is a checksum followed by its payload, written to a temporary file and renamed into place. So a reader
 sees a whole entry or none, and one that is damaged all the same is rebuilt. The cache is only ever an optimisation:
@@ -10,12 +10,13 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from meshfuse.support.version import VERSION
 
 SIZE_LIMIT = 1 << 30
+ENTRIES_PER_SHELF = 8
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BYTES_BETWEEN_TRIMS = SIZE_LIMIT // 128
 # The folder may be one that holds the user's files too.
@@ -30,18 +31,34 @@ def directory() -> Path:
 
 def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> bytes:
     """The binary of `source` for `target`, which names the device and the compiler with its version and flags."""
-    key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
-    path = directory() / f"{key}.kernel"
+    path = _path(source, target)
     payload = _read(path)
     if payload is None:
         payload = build()
-        with contextlib.suppress(OSError):
-            _write(path, payload)
-            # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
-            # with a chance that grows with its size.
-            if int(key, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
-                trim(SIZE_LIMIT)
+        _keep(path, payload)
+    else:
+        _mark_used(path)
     return payload
+
+
+class Shelf:
+    """Several entries under one key, of which only their reader can tell which fits."""
+
+    def __init__(self, key: str) -> None:
+        self._paths = [_path(f"entry {number}", key) for number in range(ENTRIES_PER_SHELF)]
+
+    def __iter__(self) -> Iterator[tuple[Path, bytes]]:
+        """Each entry with its place, most recently used first."""
+        for path in sorted(self._paths, key=_last_use, reverse=True):
+            if (payload := _read(path)) is not None:
+                yield path, payload
+
+    def mark_used(self, place: Path) -> None:
+        _mark_used(place)
+
+    def add(self, payload: bytes) -> None:
+        """On a full shelf, it takes the place of the least recently used."""
+        _keep(min(self._paths, key=_last_use), payload)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -63,6 +80,23 @@ def trim(limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
+def _path(source: str, target: str) -> Path:
+    key = hashlib.sha256("\0".join((VERSION, target, source)).encode()).hexdigest()
+    return directory() / f"{key}.kernel"
+
+
+def _last_use(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
 def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
@@ -73,11 +107,16 @@ def _read(path: Path) -> bytes | None:
     except OSError:
         return None
     checksum, payload = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    if checksum != _checksum(path, payload):
-        return None
+    return payload if checksum == _checksum(path, payload) else None
+
+
+def _keep(path: Path, payload: bytes) -> None:
     with contextlib.suppress(OSError):
-        os.utime(path)  # it is now the most recently used
-    return payload
+        _write(path, payload)
+        # Listing the folder is slow, and processes share no count of what they wrote. So each write draws a lot,
+        # with a chance that grows with its size.
+        if int(path.stem, 16) % _BYTES_BETWEEN_TRIMS < len(payload):
+            trim(SIZE_LIMIT)
 
 
 def _write(path: Path, payload: bytes) -> None:

@@ -7,13 +7,15 @@ import enum
 import functools
 import hashlib
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
+from meshfuse.frontend.aten import annotations
+from meshfuse.frontend.calling.code_facts import callee_facts, digest
 from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.lines import origin_in
 from meshfuse.frontend.torch_internals import (
@@ -47,23 +49,47 @@ _HIGHER_ORDER_OPS = (
 
 
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> str | None:
-    graphs = list(module.modules())
-    if not all(isinstance(graph, fx.GraphModule) and _can_be_keyed(graph) for graph in graphs):
+    if not can_be_keyed(module):
         return None
+    process, callees = process_facts(settings), callee_facts(callees_of(module))
+    if process is None or callees is None:
+        return None
+    facts = [
+        (process, device_facts(devices_of(module)), callees),
+        [graph.code for graph in module.modules()],
+        # Errors quote the user's lines.
+        [(origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in _nodes(module)],
+        list(_input_facts(module, inputs)),
+    ]
+    return digest(facts).hex()
+
+
+def can_be_keyed(module: fx.GraphModule) -> bool:
+    return all(isinstance(graph, fx.GraphModule) and _calls_only_torch(graph) for graph in module.modules())
+
+
+def process_facts(settings: Settings) -> tuple[Any, ...] | None:
+    """What every compilation depends on. None if the user's own code has a say in that."""
     state = tracing_state()
     if state is None:
         return None
-    nodes = [node for graph in graphs for node in graph.graph.nodes]  # type: ignore[union-attr]
-    devices = {x.device for node in nodes if isinstance(x := node.meta.get("example_value"), torch.Tensor)}
-    facts = [
-        (_source_digest(), torch.__version__, torch.version.git_version, settings, state),
-        (host_processor(), torch.get_num_threads(), sorted(map(_device_facts, devices))),
-        [graph.code for graph in graphs],
-        # Errors quote the user's lines.
-        [(origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in nodes],
-        list(_input_facts(module, inputs)),
-    ]
-    return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()
+    versions = _source_digest(), torch.__version__, torch.version.git_version
+    return versions, settings, state, host_processor(), torch.get_num_threads()
+
+
+def callees_of(module: fx.GraphModule) -> list[Any]:
+    """The functions that it calls, and the methods of Tensor."""
+    functions = [node.target for node in _nodes(module) if node.op == "call_function"]
+    methods = [getattr(torch.Tensor, str(node.target), None) for node in _nodes(module) if node.op == "call_method"]
+    return list(dict.fromkeys(functions + methods))
+
+
+def devices_of(module: fx.GraphModule) -> set[torch.device]:
+    return {x.device for node in _nodes(module) if isinstance(x := node.meta.get("example_value"), torch.Tensor)}
+
+
+def device_facts(devices: Iterable[torch.device]) -> list[str]:
+    return sorted(map(_facts_of_device, devices))
 
 
 def symbolic_inputs(module: fx.GraphModule) -> list[torch.SymInt | torch.SymFloat]:
@@ -77,7 +103,11 @@ def symbolic_inputs(module: fx.GraphModule) -> list[torch.SymInt | torch.SymFloa
     return [x for x in values if isinstance(x, torch.SymInt | torch.SymFloat) and x.node.has_hint()]
 
 
-def _can_be_keyed(module: fx.GraphModule) -> bool:
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+
+
+def _calls_only_torch(module: fx.GraphModule) -> bool:
     if "_checkpoint_context_fn" in module.meta:
         return False
     arguments: list[Any] = []
@@ -90,7 +120,7 @@ def _can_be_keyed(module: fx.GraphModule) -> bool:
 
 def _is_torchs_own(target: Any) -> bool:
     if isinstance(target, OpOverload | OpOverloadPacket):
-        return str(target).partition(".")[0] in _NAMESPACES
+        return str(target).partition(".")[0] in _NAMESPACES or target in (annotations.shard, annotations.result)
     if isinstance(target, HigherOrderOperator):
         return target.name() in _HIGHER_ORDER_OPS
     if isinstance(target, types.FunctionType):
@@ -117,7 +147,7 @@ def _input_facts(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[Any]
     yield [(storages.setdefault(storage_id(x), len(storages)), x.is_inference()) for x in tensors]
 
 
-def _device_facts(device: torch.device) -> str:
+def _facts_of_device(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
     gpu = torch.cuda.get_device_properties(device)
@@ -127,8 +157,8 @@ def _device_facts(device: torch.device) -> str:
 @functools.cache
 def _source_digest() -> str:
     package = Path(cache.__file__).parents[1]
-    digest = hashlib.sha256()
+    contents = hashlib.sha256()
     for path in sorted(package.rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+            contents.update(path.read_bytes())
+    return contents.hexdigest()

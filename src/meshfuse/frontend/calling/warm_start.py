@@ -4,88 +4,72 @@ Entries lie beside the kernels, where they get a checksum and count towards the 
 without AOTAutograd's wrappers are kept, and only for graphs that have a key: see graph_key.py.
 """
 
-import functools
-import io
+import contextlib
+import contextvars
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from meshfuse.frontend.calling import direct
 from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
 from meshfuse.frontend.calling.graph_key import graph_key, symbolic_inputs
+from meshfuse.frontend.calling.program_files import Pickled, pickled
 from meshfuse.frontend.diagnostics.dump import dump_root
-from meshfuse.frontend.torch_internals import OpOverload, assume_guards, guards_on, holds_for_examples, outside_tracing
+from meshfuse.frontend.torch_internals import assume_guards, guards_on, holds_for_examples
 from meshfuse.support import cache
 
-# One key may have several entries, each valid for other values of its symbols.
-_ENTRIES_PER_KEY = 8
+_noted: contextvars.ContextVar[list[Pickled] | None] = contextvars.ContextVar("meshfuse.programs", default=None)
 
 
 def load_or_compile(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Compilation:
     key = None if dump_root() else graph_key(module, inputs, settings)  # a dump shows the stages, so they must run
     if key is None:
         return Compiler(settings).compile(module, inputs)
-    symbols = symbolic_inputs(module)
-    for slot in range(_ENTRIES_PER_KEY):
-        entry = _read(key, slot)
-        if entry is None:
-            break
+    # One key may have several entries, each valid for other values of its symbols.
+    shelf, symbols = cache.Shelf(f"graph {key}"), symbolic_inputs(module)
+    for place, entry in shelf:
         guards, programs = pickle.loads(entry)
         if holds_for_examples(guards, symbols):
             assume_guards(guards, symbols)
-            return _load(programs)
+            shelf.mark_used(place)
+            _note(programs)
+            return load(programs)
 
     compilation = Compiler(settings).compile(module, inputs)
     if direct.can_run(compilation, inputs) and (programs := _saved(compilation)):
-        cache.fetch_or_build(f"graph {slot}", key, lambda: pickle.dumps((guards_on(symbols), programs)))
+        shelf.add(pickle.dumps((guards_on(symbols), programs)))
+        _note(programs)
     return compilation
 
 
-class _Absent(Exception):
-    """The cache has no such entry."""
-
-
-def _read(key: str, slot: int) -> bytes | None:
-    def absent() -> bytes:
-        raise _Absent
-
-    try:
-        return cache.fetch_or_build(f"graph {slot}", key, absent)
-    except _Absent:
-        return None
-
-
-def _load(programs: bytes) -> Compilation:
-    with outside_tracing():
-        forward, backward, convention = pickle.loads(programs)
+def load(programs: Pickled) -> Compilation:
+    forward, backward, convention = programs.load()
     forward.wait()
     return Compilation(forward, backward, convention, general=None)
 
 
-def _saved(compilation: Compilation) -> bytes | None:
+@contextlib.contextmanager
+def noting_programs() -> Iterator[list[Pickled]]:
+    """A list of the programs that are kept or loaded within this."""
+    noted: list[Pickled] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _note(programs: Pickled) -> None:
+    if (noted := _noted.get()) is not None:
+        noted.append(programs)
+
+
+def _saved(compilation: Compilation) -> Pickled | None:
     """None if another process could not run it."""
     if compilation.backward and compilation.backward.has_failed:
         return None
-    saved = io.BytesIO()
-    try:
-        with outside_tracing():
-            _Pickler(saved).dump((compilation.forward, compilation.backward, compilation.convention))
-    except pickle.PicklingError:
-        return None
-    return saved.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, OpOverload):
-            return _op_named, (str(value),)
-        if isinstance(value, fx.GraphModule):
-            raise pickle.PicklingError("the body of a higher-order op is still an FX graph")
-        return NotImplemented
-
-
-def _op_named(name: str) -> Callable[..., Any]:
-    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value]
+    programs = pickled((compilation.forward, compilation.backward, compilation.convention))
+    # In another process, the same group's name may stand for other ranks.
+    return None if programs is None or programs.groups else programs

@@ -6,4 +6,5 @@ frames.py     tracing one Python frame: Dynamo's settings, and what is tried whe
 graphs.py     compiling the graph of a frame, for one device or for a mesh
 whole_step.py completing a graph that holds `backward()`
 retracing.py  values that keep forcing new traces
+kept/         keeping traces on disk, for other processes
 """

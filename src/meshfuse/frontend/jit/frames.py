@@ -21,6 +21,7 @@ from meshfuse.errors import InternalError, MeshfuseError
 from meshfuse.frontend import lines
 from meshfuse.frontend.calling.compiler import Settings
 from meshfuse.frontend.jit import graphs, retracing
+from meshfuse.frontend.jit.kept import store
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
 from meshfuse.frontend.tracing import dynamo
@@ -86,10 +87,10 @@ class TracedMeanwhile(BaseException):
 class _Tracer:
     """Dynamo's callback, for a frame that it does not skip."""
 
-    def __init__(self, backend: Callable[..., Any], whole: bool = False) -> None:
-        """With `whole`, a frame is one graph or an error."""
+    def __init__(self, backend: Callable[..., Any], whole: bool = False, settings: Settings | None = None) -> None:
+        """With `whole`, a frame is one graph or an error. With the backend's `settings`, traces are kept on disk."""
         self._torchdynamo_orig_backend = backend  # by which Dynamo tells our traces from other backends'
-        self._whole = whole
+        self._whole, self._settings = whole, settings
         self._convert = dynamo.frame_converter(backend, whole)
 
     def _clone_with_backend(self, backend: Callable[..., Any]) -> "_Tracer":
@@ -109,38 +110,46 @@ class _Tracer:
         except Exception as failure:
             if strategy := getattr(failure, "frame_exec_strategy", None):  # as after too many traces
                 return dynamo.ConvertFrameReturn(strategy)
-            is_graph_break = isinstance(failure, dynamo.Unsupported)
+            is_graph_break = isinstance(failure, dynamo.Unsupported | store.RunsInPython)
             failed_frames.setdefault(thread, []).append((frame.f_code, None if is_graph_break else _cause(failure)))
             return dynamo.run_in_python_once()
 
     @progress.step("tracing")
-    def _trace(self, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
-        attempt, names = _Attempt(), _argument_names(frame)
+    def _trace(self, frame: Any, traces: Any, hooks: Any, frame_state: Any, **kwargs: Any) -> Any:
+        names = _argument_names(frame)
+        trace = functools.partial(self._attempt_in_turn, names, frame, traces, hooks, frame_state, **kwargs)
         with retracing.learning_from(frame, traces, names):
-            while True:
-                recorded = Recording(names)
-                try:
-                    with _settings(attempt, recorded), self._steps(attempt, recorded, frame):
-                        result = self._convert(frame, traces, *args, **kwargs)
-                except Exception as failure:
-                    ours = recorded.error or _our_error_in(failure)
-                    if recorded.calls_backward and not isinstance(ours, InternalError) and not self._whole:
-                        attempt = replace(attempt, whole_step=False)
-                        continue
-                    if ours:
-                        raise ours from ours.__cause__
-                    following = attempt.after_failure(failure, recorded, is_retrace=traces is not None)
-                    if following is None and recorded.locations and not isinstance(failure, dynamo.Unsupported):
-                        raise sharding_error(f"cannot trace this call: {_cause(failure)}", _line(failure)) from failure
-                    if following is None:
-                        raise
-                    attempt = following
+            if self._settings is None:
+                return trace()
+            with dynamo.config.patch(_CONFIG):
+                return store.load_or_trace(frame, _is_entry(frame), frame_state, self._settings, trace)
+
+    def _attempt_in_turn(self, names: lines.ArgumentNames, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
+        attempt = _Attempt()
+        while True:
+            recorded = Recording(names)
+            try:
+                with _settings(attempt, recorded), self._steps(attempt, recorded, frame):
+                    result = self._convert(frame, traces, *args, **kwargs)
+            except Exception as failure:
+                ours = recorded.error or _our_error_in(failure)
+                if recorded.calls_backward and not isinstance(ours, InternalError) and not self._whole:
+                    attempt = replace(attempt, whole_step=False)
                     continue
-                if recorded.error:  # Dynamo took it for a reason to break the graph
-                    raise recorded.error
-                if result.guarded_code:
-                    dynamo.call_graphs_directly(result.guarded_code.code, frame.f_globals)
-                return result
+                if ours:
+                    raise ours from ours.__cause__
+                following = attempt.after_failure(failure, recorded, is_retrace=traces is not None)
+                if following is None and recorded.locations and not isinstance(failure, dynamo.Unsupported):
+                    raise sharding_error(f"cannot trace this call: {_cause(failure)}", _line(failure)) from failure
+                if following is None:
+                    raise
+                attempt = following
+                continue
+            if recorded.error:  # Dynamo took it for a reason to break the graph
+                raise recorded.error
+            if result.guarded_code:
+                dynamo.call_graphs_directly(result.guarded_code.code, frame.f_globals)
+            return result
 
     def _steps(self, attempt: _Attempt, recorded: Recording, frame: Any) -> contextlib.AbstractContextManager[None]:
         if not attempt.whole_step:
@@ -216,7 +225,7 @@ def compiling(settings: Settings) -> Any:
     def meshfuse_jit(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         return graphs.compile_captured(module, inputs, settings)
 
-    return dynamo.frame_callback(_Tracer(meshfuse_jit))
+    return dynamo.frame_callback(_Tracer(meshfuse_jit, settings=settings))
 
 
 class Explained(BaseException):

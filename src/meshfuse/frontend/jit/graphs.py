@@ -2,41 +2,56 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import fx
 
 from meshfuse.frontend import backend
+from meshfuse.frontend.calling import warm_start
 from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 from meshfuse.frontend.calling.compiler import Compilation, Compiler, Settings
 from meshfuse.frontend.jit import whole_step
+from meshfuse.frontend.jit.kept.graph import KeptGraph, keep_for_device, keep_for_mesh
+from meshfuse.frontend.jit.kept.watching import watched_trace
 from meshfuse.frontend.mesh.compiler import Interpreted, MeshCompilation, compile_on_mesh
 from meshfuse.frontend.mesh.recording import current_recording
-from meshfuse.frontend.mesh.runner import mesh_runner
+from meshfuse.frontend.mesh.runner import mesh_runner, recompile_in_another_job
 from meshfuse.frontend.repairs.dynamo_graph import repair
 from meshfuse.frontend.repairs.scalar_indices import defer_returned_slices
 from meshfuse.frontend.torch_internals import with_held_tensors
-from meshfuse.frontend.tracing.guards import recompile_unless, tighten_guards
+from meshfuse.frontend.tracing.guards import tighten_guards
 from meshfuse.report import Report
 
 
 def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     spent = whole_step.detach_spent_results(module)
-    return whole_step.with_spent_results(_compile(module, inputs, settings), spent)
+    run, keep = _compile(module, inputs, settings)
+    if keep and (trace := watched_trace()):
+        trace.graph = keep(spent)
+    return whole_step.with_spent_results(run, spent)
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
-    if not _is_on_mesh(module, inputs):
-        if settings.interpret:
-            tighten_guards(module)
-            return module.forward
-        return backend.compile_captured(module, inputs, settings)
+_Keep = Callable[[list[int]], KeptGraph | None]
 
-    world = dist.group.WORLD
-    recompile_unless(lambda: dist.group.WORLD is world)  # the program names its process groups
-    run = mesh_runner(_compile_on_mesh(module, inputs, settings), with_held_tensors(module, inputs))
-    return lambda *args: run(with_held_tensors(module, args))
+
+def _compile(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: Settings
+) -> tuple[Callable[..., Any], _Keep | None]:
+    """The function that stands for the graph, and one that gives what another process needs to make it again."""
+    if _is_on_mesh(module, inputs):
+        recompile_in_another_job()
+        compilation = _compile_on_mesh(module, inputs, settings)
+        run = mesh_runner(compilation, with_held_tensors(module, inputs))
+        return lambda *args: run(with_held_tensors(module, args)), partial(keep_for_mesh, module, compilation)
+    if settings.interpret:
+        tighten_guards(module)
+        return module.forward, None
+    results = module.graph.output_node().args
+    with warm_start.noting_programs() as programs:
+        compiled = backend.compile_captured(module, inputs, settings)
+    has_deferred_slices = module.graph.output_node().args != results
+    return compiled, partial(keep_for_device, module, programs[0]) if programs and not has_deferred_slices else None
 
 
 def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:

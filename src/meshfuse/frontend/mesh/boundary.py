@@ -26,6 +26,7 @@ class Crossing:
         self, label: str, type: TensorType, strides: Shape, location: Location, sharding: Sharding, rank: int
     ) -> None:
         self._label, self._type, self._location, self._sharding, self._rank = label, type, location, sharding, rank
+        self._strides = strides
         self._is_here = rank in sharding.mesh.ranks
         self._order = dim_order(strides)
         self._layout = Contiguous() if self._order == sorted(self._order) else Dense(tuple(self._order))
@@ -33,6 +34,9 @@ class Crossing:
         self._spec = functools.lru_cache(_SHAPES_REMEMBERED)(self._make_spec)
         is_static = all(isinstance(extent, int) for extent in type.shape)
         self._static_spec = self._spec(type.shape) if is_static else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crossing, (self._label, self._type, self._strides, self._location, self._sharding, self._rank)
 
     def unwrap(self, x: DTensor) -> torch.Tensor | None:
         """The piece, in the layout that the program expects."""

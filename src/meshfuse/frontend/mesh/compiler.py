@@ -1,8 +1,7 @@
 """From the global graphs that AOTAutograd traced to this rank's programs."""
 
-import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +32,7 @@ from meshfuse.graph.gradients import reached_only_by
 from meshfuse.graph.interpret import interpret
 from meshfuse.graph.ir import Constant, Graph, InMemory, Node, Shape
 from meshfuse.graph.symbolic import Size, hint
-from meshfuse.pipeline import graphs_of_rank, plan_sharding
+from meshfuse.pipeline import Sharded, graphs_of_rank, plan_sharding
 from meshfuse.sharding.joint import Annotation, Constraints, JointGraph, join, returned, strides_of
 from meshfuse.sharding.partition import LocalGraphs
 from meshfuse.sharding.placement import Sharding
@@ -50,6 +49,32 @@ class Interpreted:
         self.run: Runner = lambda arguments: interpret(graph, arguments, perform)
 
 
+class PartialBackwards:
+    """The backwards for calls in which some results got no gradient. Each is compiled when it is first needed."""
+
+    def __init__(self, whole: CompiledGraph | Interpreted, sharded: Sharded, rank: int, bugs: BugReporter) -> None:
+        self._whole, self._sharded, self._rank, self._bugs = whole, sharded, rank, bugs
+        self._compiled: dict[tuple[int, ...], tuple[Runner, frozenset[int]]] = {}
+
+    def without(self, absent: tuple[int, ...]) -> tuple[Runner, frozenset[int]]:
+        """A backward that sends nothing back from those results, and the arguments that it reaches."""
+        if absent not in self._compiled:
+            self._compiled[absent] = self._compile(absent)
+        return self._compiled[absent]
+
+    def _compile(self, absent: tuple[int, ...]) -> tuple[Runner, frozenset[int]]:
+        joint = self._sharded.joint
+        assert joint.backward
+        missing = {node for node, number in joint.tangents.items() if number in absent}
+        zeroed = reached_only_by(joint.backward, missing, joint.tangents.keys() - missing)
+        with self._bugs.watching():
+            local = graphs_of_rank(self._sharded, self._rank, zeroed).backward
+        assert local is not None
+        reached = {number for number, node in returned(joint.backward.outputs).items() if node not in zeroed}
+        backward = self._whole.variant(local, ()) if isinstance(self._whole, CompiledGraph) else Interpreted(local)
+        return backward.run, frozenset(reached)
+
+
 @dataclass(frozen=True)
 class MeshCompilation:
     graphs: LocalGraphs
@@ -62,8 +87,7 @@ class MeshCompilation:
     tangents: dict[int, Crossing]
     convention: Convention
     inputs_with_gradient: frozenset[int]
-    # For some results that got no gradient: a backward that sends nothing back from them, and the arguments it reaches
-    backward_without: Callable[[tuple[int, ...]], tuple[Runner, frozenset[int]]]
+    partial_backwards: PartialBackwards | None  # if several results may get a gradient
     exchange: Exchange
     replicated: dict[int, str]  # the plain tensors and numbers that the program reads, each with its label
     digest: int
@@ -110,25 +134,19 @@ def compile_on_mesh(
         strides = strides_of(node) if strides is None else strides
         return Crossing(label, node.tensor_type, strides, location, meshes.sharding(location, node.shape), rank)
 
-    @functools.cache
-    def backward_without(absent: tuple[int, ...]) -> tuple[Runner, frozenset[int]]:
-        assert joint.backward and aten.backward
-        missing = {node for node, number in joint.tangents.items() if number in absent}
-        zeroed = reached_only_by(joint.backward, missing, joint.tangents.keys() - missing)
-        with BugReporter(aten.backward).watching():
-            local = graphs_of_rank(sharded, rank, zeroed).backward
-        assert local is not None
-        reached = {number for number, node in returned(joint.backward.outputs).items() if node not in zeroed}
-        return _compiled(aten.backward, "backward", local, settings).run, frozenset(reached)
+    compiled = _compiled(aten.forward, "forward" if aten.backward else "inference", graphs.forward, settings)
+    backward, partial_backwards = None, None
+    if aten.backward and graphs.backward:
+        backward = _compiled(aten.backward, "backward", graphs.backward, settings)
+        if len(joint.tangents) > 1:
+            partial_backwards = PartialBackwards(backward, sharded, rank, BugReporter(aten.backward))
 
     given, results = forward.inputs, returned(joint.forward.outputs)
     placed = {n: _result_location(node, plan.forward.outputs[n], meshes, annotations) for n, node in results.items()}
     return MeshCompilation(
         graphs,
-        forward=_compiled(aten.forward, "forward" if aten.backward else "inference", graphs.forward, settings),
-        backward=_compiled(aten.backward, "backward", graphs.backward, settings)
-        if aten.backward and graphs.backward
-        else None,
+        forward=compiled,
+        backward=backward,
         arguments={n: crossing(labels[n], given[n], location) for n, location in located.items()},
         gradients={n: crossing(labels[n], given[n], location.reduced()) for n, location in located.items()},
         results={n: crossing(f"result {n}", x, placed[n], forward.outputs[n].strides) for n, x in results.items()},
@@ -137,7 +155,7 @@ def compile_on_mesh(
         },
         convention=convention,
         inputs_with_gradient=aten.inputs_with_gradient,
-        backward_without=backward_without,
+        partial_backwards=partial_backwards,
         exchange=Exchange(constraints.everyone, rank, meshes.device),
         replicated={number: labels[number] for number in _inputs_read(forward) if number not in located},
         digest=_digest(aten, forward, constraints),

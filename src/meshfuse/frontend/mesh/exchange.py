@@ -3,7 +3,7 @@
 import array
 import itertools
 import operator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,7 +19,7 @@ class Exchange:
     """An all-gather over a whole mesh, one axis after another."""
 
     def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
-        self.rank, self.device, self._ranks = rank, device, mesh.ranks
+        self.rank, self.device, self._mesh = rank, device, mesh
         self.is_on_gpu = device.type == "cuda"
         self.has_peers = rank in mesh.ranks and len(mesh.ranks) > 1
         teams = [team for team in mesh.teams if team.size > 1]
@@ -34,6 +34,9 @@ class Exchange:
         with outside_tracing(), torch.inference_mode(False):  # later calls write them, in any mode
             stages = [torch.frombuffer(numbers, dtype=torch.int64) for numbers in self._numbers]
         self._number_gathers = list(map(RepeatedGather, teams, stages[1:], stages))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Exchange, (self._mesh, self.rank, self.device)
 
     def gather(self, row: torch.Tensor) -> torch.Tensor:
         """Every rank's row, in no particular order."""
@@ -70,6 +73,6 @@ class Exchange:
         """Our transports name the rank at fault, and Gloo does not."""
         if isinstance(error, CollectiveError):
             raise error
-        reasons = [f"rank {rank} {reason}" for rank, reason in departures(self._ranks).items()]
+        reasons = [f"rank {rank} {reason}" for rank, reason in departures(self._mesh.ranks).items()]
         cause = "; ".join(reasons) or "not every rank of the mesh has made it"
         raise CollectiveError(f"rank {self.rank} cannot make this call: {cause}") from error

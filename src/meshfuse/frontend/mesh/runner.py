@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from meshfuse.errors import ShardingError
@@ -16,6 +17,7 @@ from meshfuse.frontend.mesh.equality import EqualityCheck
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.torch_internals import is_any_autocast_enabled, local_tensor
 from meshfuse.frontend.tracing.convention import Runner
+from meshfuse.frontend.tracing.guards import recompile_unless
 from meshfuse.graph.ir import Input, Node
 from meshfuse.graph.symbolic import Size
 
@@ -37,6 +39,12 @@ def mesh_runner(compilation: MeshCompilation, inputs: Sequence[Any]) -> Runner:
         run = without_autocast(run)
     written = compilation.convention.versioned_inputs
     return counting_writes(run, written) if written else run
+
+
+def recompile_in_another_job() -> None:
+    """Reuse the frame only until the default process group is replaced, since its program names its groups."""
+    world = dist.group.WORLD
+    recompile_unless(lambda: dist.group.WORLD is world)
 
 
 def _reject_overlap(args: Sequence[Any], written: Sequence[int]) -> None:
@@ -86,7 +94,8 @@ class _LocalCall:
         args += [crossing.unwrap_gradient(tangents[n], sizes) for n, crossing in compilation.tangents.items()]
         run, reached = compilation.backward.run, compilation.inputs_with_gradient
         if absent := self._absent_everywhere(tangents):
-            run, reached = compilation.backward_without(absent)
+            assert compilation.partial_backwards is not None
+            run, reached = compilation.partial_backwards.without(absent)
         gradients = without_autocast(run)(args)
         for position, crossing in compilation.gradients.items():
             if position in reached:
