@@ -1,9 +1,12 @@
 import gc
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
+
+from meshfuse.frontend.jit.kept import store
 
 pytest.register_assert_rewrite("ranks")
 
@@ -28,6 +31,16 @@ def pytest_configure(config):
 def traces_of_one_module():
     yield
     forget_traces()
+
+
+@pytest.fixture(autouse=True)
+def traces_are_not_kept(request):
+    """Tests share a cache folder, and one that loaded another's trace would miss what it has patched."""
+    if request.node.get_closest_marker("keeps_traces"):
+        yield
+        return
+    with mock.patch.object(store, "frame_key", lambda *_: None):
+        yield
 
 
 def pytest_runtest_setup(item):

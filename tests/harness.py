@@ -14,6 +14,7 @@ from meshfuse import targets
 from meshfuse.frontend.calling import warm_start
 from meshfuse.frontend.calling.compiler import Compiler
 from meshfuse.frontend.jit import graphs
+from meshfuse.frontend.jit.kept import store
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Processor, host_processor
 from meshfuse.targets.cpu.planning import measures
 from meshfuse.targets.cpu.target import CpuTarget
@@ -61,7 +62,7 @@ def copy_to(device, tensor):
 
 @contextlib.contextmanager
 def compilations():
-    """A list of what is compiled within this, on one device or a mesh. Nothing comes from the graph cache."""
+    """A list of what is compiled within this, on one device or a mesh. No graph or trace comes from the cache."""
     made = []
 
     def keeping(function):
@@ -73,6 +74,7 @@ def compilations():
 
     with (
         mock.patch.object(warm_start, "graph_key", lambda *_: None),
+        mock.patch.object(store, "frame_key", lambda *_: None),
         mock.patch.object(Compiler, "compile", keeping(Compiler.compile)),
         mock.patch.object(graphs, "compile_on_mesh", keeping(graphs.compile_on_mesh)),
     ):

@@ -54,9 +54,10 @@ def test_random_programs_match_eager_at_changing_sizes(check, compiler):
     _check_each(draw_programs(compiler, 6, call_counts=(3,)), lambda _, program: check(program, "cpu", compiler))
 
 
+@pytest.mark.keeps_traces
 @pytest.mark.parametrize("compiler", ["jit", "torch.compile"])
 def test_random_stateful_programs_match_eager_call_after_call(compiler):
-    with mock.patch.object(warm_start, "_load", wraps=warm_start._load) as load:
+    with mock.patch.object(warm_start, "load", wraps=warm_start.load) as load:
         _check_each(draw_stateful_programs(compiler, 12), lambda _, program: check_stateful_program(program, compiler))
     assert load.called, "no graph came from the disk cache"
 

@@ -37,8 +37,8 @@ _NATIVE = (
 )
 _NAMED = (OpOverload, OpOverloadPacket, HigherOrderOperator, Placement, torch.Stream, torch._C.DispatchKeySet)
 _CONTAINERS = (tuple, list, set, frozenset, dict, types.MappingProxyType, type({}.keys()))
-# Notes that are written when they are first asked for.
-_CACHED_MEMBERS = frozenset(("__slotnames__", "__annotations__", "__doc__", "_abc_impl"))
+# Notes that are written when they are first asked for, or that hold an address.
+_PASSING_MEMBERS = frozenset(("__slotnames__", "__annotations__", "_abc_impl", "_torchdynamo_wrapper_id"))
 # A trace reads a longer container only through guards of its own, and it may be a whole data set.
 _MOST_HELD_ITEMS = 256
 _IMMUTABLE_TYPE_FLAG = 1 << 8
@@ -179,7 +179,7 @@ class Descriptions:
         return name, self._once(type(kind)), [*map(self._once, kind.__mro__[1:])], self._members(vars(kind))
 
     def _members(self, members: Any) -> Any:
-        names = sorted(name for name in members if isinstance(name, str) and name not in _CACHED_MEMBERS)
+        names = sorted(name for name in members if isinstance(name, str) and name not in _PASSING_MEMBERS)
         return [(name, self.held(members[name])) for name in names]
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -271,5 +271,5 @@ def _contents_of(cell: types.CellType) -> Any:
 
 def _version_of(module: Any) -> str | None:
     package = sys.modules.get(module.partition(".")[0]) if isinstance(module, str) else None
-    version = getattr(package, "__dict__", {}).get("__version__")
+    version = getattr(package, "__version__", None)
     return str(version) if version else None

@@ -31,7 +31,6 @@ from meshfuse.frontend.mesh.runner import recompile_in_another_job
 
 _IMPORT_PREFIX = "__import_"
 _GRAPH_PREFIX = "__compiled_fn"
-_DIFFER_BETWEEN_PROCESSES = ("id", "hash")
 _DIGEST_BYTES = 16
 
 _load_numbers = itertools.count()
@@ -147,8 +146,8 @@ class _Writer:
 
 def write(frame: Any, sizes: SizesSeen, watched: WatchedTrace, code: CodeType | None) -> bytes:
     """The entry for a trace that has just been made. Without `code`, it says that the frame runs in Python."""
-    if watched.assumed_constant:
-        raise NotKept(f"the result of `{watched.assumed_constant[0]}` is assumed to be constant")
+    if watched.obstacles:
+        raise NotKept(watched.obstacles[0])
     has_graph = code is not None and any(name.startswith(_GRAPH_PREFIX) for name in code.co_names)
     if has_graph and watched.graph is None:
         raise NotKept("its graph calls code from outside torch, or needs AOTAutograd's wrappers")
@@ -160,11 +159,10 @@ def write(frame: Any, sizes: SizesSeen, watched: WatchedTrace, code: CodeType | 
         if is_needed or writer.can_read(source):
             writer.check(source, aspect)
 
-    names = {name for name, _ in writer.checked}
     traced = list(itertools.chain(*watched.traced_code))
-    _require_covered(traced, frame, writer.reader.descriptions, names)
+    _require_covered(traced, frame, writer.reader.descriptions)
     trace = code and _trace(code, graph, watched, traced, writer)
-    writer.write(_End(trace, sizes.latest(names)))
+    writer.write(_End(trace, sizes.latest({name for name, _ in writer.checked})))
     return writer.file.getvalue()
 
 
@@ -185,15 +183,12 @@ def _is_optimizers(source: Source) -> bool:
     return isinstance(source, OptimizerSource) or (isinstance(source, ChainedSource) and _is_optimizers(source.base))
 
 
-def _require_covered(traced: list[CodeType], frame: Any, descriptions: Descriptions, names: set[str]) -> None:
+def _require_covered(traced: list[CodeType], frame: Any, descriptions: Descriptions) -> None:
     """Every function that was followed must be in a description, or an edit to it would go unseen."""
     descriptions.held(frame.f_code)  # the key has it
-    builtins_read = [name for name in _DIFFER_BETWEEN_PROCESSES if any(x.endswith(f"['{name}']") for x in names)]
-    for code in {id(code): code for code in traced if not is_platform_code(code)}.values():
-        if id(code) not in descriptions.covered_code:
+    for code in traced:
+        if id(code) not in descriptions.covered_code and not is_platform_code(code):
             raise NotKept(f"another process could not find `{code.co_qualname}`, to see if it has changed")
-        if differing := [name for name in builtins_read if name in code.co_names]:
-            raise NotKept(f"`{code.co_qualname}` calls `{differing[0]}`, whose results differ between processes")
 
 
 def _trace(code: CodeType, graph: KeptGraph | None, watched: WatchedTrace, traced: Any, writer: _Writer) -> _Trace:

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import functions, nn_module
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard, GuardsSet, Source
@@ -54,7 +55,7 @@ class WatchedTrace:
     installed: dict[str, Any] = field(default_factory=dict)  # the globals that Dynamo added
     resumes: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # how each code for after a break was made, by id
     traced_code: list[list[CodeType]] = field(default_factory=list)
-    assumed_constant: list[str] = field(default_factory=list)  # the user's functions that ran once, at tracing
+    obstacles: list[str] = field(default_factory=list)  # to keeping it
     calls_backward: bool = False
     # Of the last:
     new_state: list[tuple[torch.optim.Optimizer, NewState]] = field(default_factory=list)
@@ -79,7 +80,14 @@ class WatchedTrace:
 
     def _note_constant(self, tracer: Any, function: Any, name: str, *args: Any) -> None:
         if not (hasattr(function, "__code__") and is_platform_code(function.__code__)):
-            self.assumed_constant.append(name)
+            self.obstacles.append(f"the result of `{name}` is assumed to be constant")
+
+    def _note_builtin(self, tracer: InstructionTranslatorBase, name: str) -> None:
+        """Libraries use `id` for keys, where any address serves. One that outlives the trace is refused later."""
+        code = tracer.f_code
+        is_of_a_library = "-packages/" in code.co_filename
+        if (name == "hash" or (name == "id" and not is_of_a_library)) and not is_platform_code(code):
+            self.obstacles.append(f"`{code.co_qualname}` calls `{name}`, which differs between processes")
 
     def _note_state(self, optimizer: Any, init_group: Callable[..., Any], group: Any, trained: list[Any]) -> None:
         number = next(number for number, each in enumerate(optimizer.param_groups) if each is group)
@@ -124,6 +132,7 @@ def watching(trace: WatchedTrace) -> Iterator[None]:
             before(convert_frame, "CheckFunctionManager", trace._note_guards),
             before(functions, "invoke_and_store_as_constant", trace._note_constant),
             before(nn_module, "invoke_and_store_as_constant", trace._note_constant),
+            before(InstructionTranslatorBase, "load_builtin_from_argval", trace._note_builtin),
             before(optimizers, "_make_state", trace._note_state),
             before(backward, "trace_backward", trace._note_backward),
             mock.patch.object(ContinueExecutionCache, "lookup", note_resume),
