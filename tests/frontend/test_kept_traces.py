@@ -63,7 +63,8 @@ WHOLE_STEP = """
 
 @pytest.mark.parametrize("source", [TRAINING, WHOLE_STEP], ids=["backward", "whole step"])
 @pytest.mark.parametrize(
-    "device, mode", [("cpu", None), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (None, "reduce-overhead"))]
+    "device, mode",
+    [("cpu", None), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (None, "reduce-overhead"))],
 )
 def test_training_starts_warm(start, source, device, mode):
     source = source.format(device=device, mode=mode)
@@ -158,6 +159,15 @@ def test_a_loaded_trace_is_guarded(start):
     CHANGES = {}
     """
     assert [start(source.format(False)), start(source.format(True))] == [1, 2]
+
+
+def test_a_trace_is_loaded_once(logged):
+    _traces_of_a_start()
+    torch.compiler.reset()
+    compiled = jit(_scale)
+    for _ in range(3):
+        compiled(torch.ones(3))
+    assert logged == ["loaded a trace of `_scale`"]
 
 
 def test_a_loaded_trace_serves_arguments_that_overlap(start):

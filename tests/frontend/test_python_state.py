@@ -221,3 +221,11 @@ def test_a_module_is_freed_with_its_jit(programs):
     del model, compiled
     gc.collect(), gc.collect()
     assert weight() is None
+
+
+def test_a_hook_on_all_modules_is_seen_when_it_is_added_later(compiler):
+    module, x = torch.nn.ReLU(), torch.ones(2)
+    compiled = compiler(lambda x: module(x))
+    compiled(x)
+    with torch.nn.modules.module.register_module_forward_hook(lambda _module, _args, result: result * 2):
+        assert compiled(x).tolist() == [2.0, 2.0]

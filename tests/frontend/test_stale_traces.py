@@ -1,6 +1,6 @@
 """Whatever changes between two processes, the second never runs a trace that no longer fits.
 
-Each program has its two versions as `<before|after>`. Most compute only a number, which spares them a compilation.
+Each program has its two versions as `<before|after>`. Most compute only a number, beside one graph that all share.
 """
 
 import contextlib
@@ -39,6 +39,7 @@ CHANGES = {
     "a cached function": "@functools.cache\ndef g(): return <1|2>\ndef f(x): return g() + 1",
     "a list": "L = [1, <1|2>]\ndef f(x): return sum(L)",
     "a long list in a class": "class A: L = [0] * 300 + [<1|2>]\ndef f(x): return A().L[-1] + 1",
+    "the length of a dictionary": "D = {<|1: 1>}\ndef f(x): return len(D), bool(D)",
     "a set": "S = {'a', '<b|c>'}\ndef f(x): return 'b' in S",
     "a key that was absent": "D = {<|'n': 2>}\ndef f(x): return D.get('n', 1)",
     "the order of keys": "D = {<'a': 1, 'b': 2|'b': 2, 'a': 1>}\ndef f(x): return [n + 1 for n in D.values()]",
@@ -56,10 +57,17 @@ CHANGES = {
     "a method that is added": "class A: <pass|__len__ = lambda self: 0>\na = A()\ndef f(x): return 1 if a else 2",
     "an override": "class A:\n def g(self): return 1\nclass B(A): <pass|g = lambda _: 2>\ndef f(x): return B().g()",
     "a base": "class A: pass\nclass B(<object|A>): pass\nb = B()\ndef f(x): return isinstance(b, A)",
+    "a virtual base": "import abc\nclass A(abc.ABC): pass\nclass B: pass\n<|A.register(B)>\nb = B()\n"
+    "def f(x): return isinstance(b, A)",
+    "a static method": "class A:\n g = staticmethod(lambda n=<1|2>: n)\ndef f(x): return A.g() + 1",
+    "a slot": "class A: __slots__ = 'n'\na = A(); a.n = <1|2>\ndef f(x): return a.n + 1",
+    "a tensor's attribute": "X = torch.ones(1); X.n = <1|2>\ndef f(x): return X.n + 1",
+    "a pattern": "import re\nP = re.compile('<a|b>')\ndef f(x): return P.match('a') is None",
     "a method on the instance": "class A:\n def g(self): return 1\na = A()\n<|a.g = lambda: 2>\ndef f(x): return a.g()",
     "a module's forward": "class M(nn.Module):\n def forward(self, x): return <1|2>\nf = M()",
     "a module's mode": "class M(nn.Module):\n def forward(self, x): return self.training + 1\nf = M()<|.eval()>",
     "a module's layers": "f = nn.Sequential(nn.Identity(), <|nn.ReLU()>)",
+    "a parameter that is added": "M = nn.Linear(1, 1, bias=<False|True>)\ndef f(x): return len([*M.parameters()])",
     "a hook": "f = nn.Identity()\n<|f.register_forward_hook(lambda *_: 2)>",
     "a hook on all modules": "f = nn.Identity()\n<|undo = nn.modules.module.register_module_forward_hook(lambda *_: 2)>",
     "one of torch's classes": "f = nn.Identity()\n<|patch(nn.Identity, 'forward', lambda *_: 2)>",
@@ -82,8 +90,14 @@ CHANGES = {
 NEVER_KEPT = {
     "an assumed constant": "@torch.compiler.assume_constant_result\ndef g(): return N\nN = <1|2>\ndef f(x): return g()",
     "a function in the graph": "@torch.compiler.allow_in_graph\ndef g(x): return x * <1|2>\ndef f(x): return g(x)",
+    "an installed package": "import importlib.util as u\ndef f(x): return u.find_spec('<torch|no_such>') is None",
     "an address": "class A: pass\na = A(); N = id(a) % <1009|1013>\ndef f(x): return id(a) % 1009 == N",
 }
+
+
+@pytest.fixture(autouse=True)
+def one_cache_for_all(fresh_state, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MESHFUSE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "stale traces"))
 
 
 def _version(texts, number):
@@ -100,8 +114,14 @@ def _call(folder, texts, compiler, monkeypatch):
         patches.setattr("builtins.enter", stack.enter_context, raising=False)
         program = stack.enter_context(new_program(folder, *texts))
         stack.enter_context(getattr(program, "undo", contextlib.nullcontext()))
+        function = program.f
+
+        def with_a_graph(x):
+            return function(x), x + 1
+
+        with_a_graph.__qualname__ = folder.name  # so that each test has a shelf of its own
         with traced_frames() as traced:
-            return compiler(program.f)(x), bool(traced)
+            return compiler(with_a_graph)(x)[0], bool(traced)
 
 
 @pytest.mark.parametrize("change", [*CHANGES, *NEVER_KEPT])

@@ -324,11 +324,13 @@ def dynamo_state() -> tuple[Any, ...]:
         [_literal_settings(config) for config in configs],
         (torch.is_anomaly_enabled(), torch.fx.traceback.get_current_meta().get("custom")),
         (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision),  # type: ignore[attr-defined]
-        [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-        if torch.cuda.is_initialized()
-        else torch.cuda.device_count(),
-        torch.cuda.current_device() if torch.cuda.is_initialized() else None,
+        _visible_gpus() if torch.cuda.is_available() else None,
     )
+
+
+def _visible_gpus() -> tuple[Any, ...]:
+    """Asking starts CUDA, as any trace does."""
+    return torch.cuda.current_device(), [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
 
 
 def _literal_settings(config: Any) -> list[tuple[str, Any]]:

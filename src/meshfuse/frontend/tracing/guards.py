@@ -49,7 +49,7 @@ def _missing_guards(module: fx.GraphModule, guards: list[Guard]) -> Iterator[Gua
     records_gradients = torch.is_grad_enabled() or switches_mode
     for guard in guards:
         source, kind = guard.originating_source, guard.create_fn_name()
-        if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
+        if kind == "EMPTY_NN_MODULE_HOOKS_DICT" or ("._global_" in source.name and source.name.endswith("_hooks")):
             if records_gradients or not source.name.endswith(_BACKWARD_HOOKS):
                 yield source.make_guard(GuardBuilder.SEQUENCE_LENGTH)
         elif kind == "NOT_NONE_MATCH" and isinstance(source, GradSource):  # an optimizer's gradient

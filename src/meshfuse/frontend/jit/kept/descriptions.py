@@ -4,7 +4,9 @@ Dynamo takes it that a class or a function stays as it is. Between processes it 
 all of a class's members, and all that a function carries with it.
 """
 
+import abc
 import builtins
+import collections
 import dataclasses
 import enum
 import functools
@@ -36,9 +38,12 @@ _NATIVE = (
     *(types.ClassMethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 _NAMED = (OpOverload, OpOverloadPacket, HigherOrderOperator, Placement, torch.Stream, torch._C.DispatchKeySet)
+_MODULES_OF_VALUES = ("typing", "typing_extensions", "datetime", "decimal", "fractions")
 _CONTAINERS = (tuple, list, set, frozenset, dict, types.MappingProxyType, type({}.keys()))
-# Notes that are written when they are first asked for, or that hold an address.
-_PASSING_MEMBERS = frozenset(("__slotnames__", "__annotations__", "_abc_impl", "_torchdynamo_wrapper_id"))
+# Notes that are written when they are first asked for, or that hold an address or a count.
+_PASSING_MEMBERS = frozenset(
+    ("__slotnames__", "__annotations__", "_abc_impl", "_torchdynamo_wrapper_id", "_autograd_function_id")
+)
 # A trace reads a longer container only through guards of its own, and it may be a whole data set.
 _MOST_HELD_ITEMS = 256
 _IMMUTABLE_TYPE_FLAG = 1 << 8
@@ -67,6 +72,8 @@ class Descriptions:
         kind = type(value)
         if kind in (tuple, list, dict):
             return kind.__name__, None if kind is tuple else self.number(value)
+        if kind is collections.OrderedDict:  # Dynamo counts hooks without a guard
+            return kind.__name__, self.number(value), len(value)
         if isinstance(value, _CONTAINERS):
             return self._once(kind), _attribute_names(value)
         if isinstance(value, types.ModuleType):
@@ -176,7 +183,8 @@ class Descriptions:
         name = kind.__module__, kind.__qualname__, _version_of(kind.__module__)
         if kind.__flags__ & _IMMUTABLE_TYPE_FLAG:
             return name
-        return name, self._once(type(kind)), [*map(self._once, kind.__mro__[1:])], self._members(vars(kind))
+        bases = [*map(self._once, (type(kind), *kind.__mro__[1:]))]
+        return name, bases, self._members(vars(kind)), _registered_with(kind)
 
     def _members(self, members: Any) -> Any:
         names = sorted(name for name in members if isinstance(name, str) and name not in _PASSING_MEMBERS)
@@ -188,7 +196,13 @@ class Descriptions:
         is_modules_own = getattr(sys.modules.get(module or ""), "__dict__", None) is scope
         return (
             (function.__name__, function.__qualname__, self._code(function.__code__)),
-            (module, _version_of(module), is_modules_own, self.number(scope), hidden_builtins(function.__code__, scope)),
+            (
+                module,
+                _version_of(module),
+                is_modules_own,
+                self.number(scope),
+                hidden_builtins(function.__code__, scope),
+            ),
             self.held((function.__defaults__, function.__kwdefaults__)),
             [self.held(_contents_of(cell)) for cell in function.__closure__ or ()],
             self._members(vars(function)),
@@ -208,6 +222,13 @@ class Descriptions:
 def hidden_builtins(code: types.CodeType, scope: dict[str, Any]) -> list[str]:
     """Dynamo guards the builtin `abs`, but not that there is no global of that name."""
     return [name for name in names_in(code) if name in scope and name in vars(builtins)]
+
+
+def _registered_with(kind: type) -> list[str]:
+    """The user's classes that count as its subclasses without inheriting from it."""
+    references = abc._get_dump(kind)[0] if isinstance(kind, abc.ABCMeta) else ()  # type: ignore[attr-defined]
+    registered = filter(None, (reference() for reference in references))
+    return sorted(_name_of(each) for each in registered if not _is_a_library(each.__module__))
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -234,7 +255,7 @@ def _is_known_by_its_text(value: Any) -> bool:
         return True
     if kind.__module__.partition(".")[0] == "numpy":
         return kind.__name__ == "ufunc" or any(base.__name__ in ("generic", "dtype") for base in kind.__mro__)
-    return kind.__module__ in ("typing", "typing_extensions") and not isinstance(value, type)
+    return kind.__module__ in _MODULES_OF_VALUES and not isinstance(value, type)
 
 
 def _text(value: Any) -> Any:
@@ -257,8 +278,8 @@ def _attribute_names(value: Any) -> list[str] | None:
         return None
     if not isinstance(value, types.ModuleType):
         return sorted(map(str, attributes))
-    if _version_of(value.__name__) or value.__name__.partition(".")[0] in sys.stdlib_module_names:
-        return None  # a library adds names as they are first used
+    if _is_a_library(value.__name__):
+        return None  # it may add names as they are first used
     return sorted(name for name, each in attributes.items() if name[:2] != "__" and type(each) is not types.ModuleType)
 
 
@@ -267,6 +288,10 @@ def _contents_of(cell: types.CellType) -> Any:
         return (cell.cell_contents,)
     except ValueError:  # the variable has no value yet
         return ()
+
+
+def _is_a_library(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names or _version_of(module) is not None
 
 
 def _version_of(module: Any) -> str | None:

@@ -9,7 +9,7 @@ import contextlib
 import dis
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -28,6 +28,7 @@ from meshfuse.frontend.jit.kept.pickling import Pickler, Unpickler, module_named
 from meshfuse.frontend.jit.kept.sizes import SizesSeen
 from meshfuse.frontend.jit.kept.watching import NewState, NotKept, WatchedTrace
 from meshfuse.frontend.mesh.runner import recompile_in_another_job
+from meshfuse.frontend.torch_internals import plainly
 
 _IMPORT_PREFIX = "__import_"
 _GRAPH_PREFIX = "__compiled_fn"
@@ -208,21 +209,27 @@ def load(entry: bytes, frame: Any, frame_state: Any, sizes: SizesSeen) -> Any:
     """Dynamo's guarded code, or None for a frame that runs in Python. Raises if the entry does not fit."""
     reader, suffix = _Reader(frame, sizes), f"_loaded_{next(_load_numbers)}"
     read = Unpickler(io.BytesIO(entry), reader.descriptions, suffix).load
-    inspector = reader.inspector(read())
     with contextlib.ExitStack() as undo:
-        while not isinstance(item := read(), _End):
-            if isinstance(item, _Global):
-                reader.globals[item.name] = item.value
-            elif isinstance(item, _StateOf):
-                item.state.make(item.optimizer, undo)
-            else:
-                source, aspect = item
-                if read() != _digest(inspector.describe(aspect, source, reader.value(source))):
-                    raise NotKept(f"{source.name} has changed")
-        guarded = item.trace and _install(item.trace, reader.globals, suffix, frame, frame_state)
+        with plainly():
+            end = _check(read, reader, undo)
+        guarded = end.trace and _install(end.trace, reader.globals, suffix, frame, frame_state)
         undo.pop_all()
-    sizes.update(item.sizes)
+    sizes.update(end.sizes)
     return guarded
+
+
+def _check(read: Callable[[], Any], reader: _Reader, undo: contextlib.ExitStack) -> _End:
+    inspector = reader.inspector(read())
+    while not isinstance(item := read(), _End):
+        if isinstance(item, _Global):
+            reader.globals[item.name] = item.value
+        elif isinstance(item, _StateOf):
+            item.state.make(item.optimizer, undo)
+        else:
+            source, aspect = item
+            if read() != _digest(inspector.describe(aspect, source, reader.value(source))):
+                raise NotKept(f"{source.name} has changed")
+    return item
 
 
 def _install(trace: _Trace, read: _Globals, suffix: str, frame: Any, frame_state: Any) -> Any:

@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import _import_module
 
 from meshfuse.frontend.jit.kept.descriptions import LITERALS, Descriptions
 from meshfuse.frontend.jit.kept.watching import NotKept, WatchedTrace
+from meshfuse.frontend.tracing.dynamo import never_trace
 
 _PACKAGES = ("torch", "meshfuse")
 _PACKAGES_OF_PLAIN_DATA = ("torch._dynamo", "torch._guards", "torch.distributed.tensor.placement_types", "meshfuse")
@@ -102,6 +103,9 @@ def _weak_reference(target: Any) -> weakref.ref[Any]:
 
 def _function(code: types.CodeType, scope: dict[str, Any], name: str, closure: Any = None) -> types.FunctionType:
     return types.FunctionType(code, scope, name, None, closure)
+
+
+never_trace(_function.__code__)  # loaded bytecode calls it
 
 
 def _function_maker(code: types.CodeType, scope: dict[str, Any], name: str) -> Any:

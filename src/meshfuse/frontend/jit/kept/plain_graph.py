@@ -52,5 +52,7 @@ class PlainGraph:
         made: list[fx.Node] = []
         for kind, target, arguments in self.nodes:
             args, kwargs = fx.node.map_aggregate(arguments, lambda x: made[x.node] if isinstance(x, _Result) else x)
-            made.append(graph.create_node(kind, callee_named(target) if kind == "call_function" else target, args, kwargs))
+            made.append(
+                graph.create_node(kind, callee_named(target) if kind == "call_function" else target, args, kwargs)
+            )
         return fx.GraphModule(held | {name: body.module({}) for name, body in self.bodies.items()}, graph)

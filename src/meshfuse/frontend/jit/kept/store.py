@@ -44,7 +44,7 @@ def load_or_trace(frame: Any, is_entry: bool, frame_state: Any, settings: Settin
     shelf, name = cache.Shelf(f"trace {key}"), _name_of(frame, is_entry)
     for place, entry in shelf:
         try:
-            with plainly(), tracing(TracingContext(None)):
+            with tracing(TracingContext(None)):
                 guarded = entries.load(entry, frame, frame_state, sizes)
         except Exception as mismatch:  # what the trace read may be gone, or be anything else
             _logger.info("a kept trace of `%s` does not fit: %s", name, _reason(mismatch))

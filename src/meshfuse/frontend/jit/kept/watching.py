@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import importlib.metadata
+import importlib.util
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -67,6 +69,8 @@ class WatchedTrace:
 
     def _note_read(self, builder: VariableBuilder, value: Any) -> None:
         self.reads.append(builder.source)
+        if value is importlib.util.find_spec or value is importlib.metadata.version:  # Dynamo calls them as it traces
+            self.obstacles.append("it asks which packages are installed")
 
     def _note_global(self, output: OutputGraph, name: str, value: Any) -> None:
         self.installed[name] = value
@@ -76,7 +80,8 @@ class WatchedTrace:
         self.new_state, self.graph = [], None
 
     def _note_guards(self, code: CodeType, output: OutputGraph, *args: Any, **kwargs: Any) -> None:
-        self.guards_state = output.dump_guards_state()
+        # Dynamo empties its own set when it has finished.
+        self.guards_state = replace(output.dump_guards_state(), _guards=GuardsSet(output.guards.inner.copy()))
 
     def _note_constant(self, tracer: Any, function: Any, name: str, *args: Any) -> None:
         if not (hasattr(function, "__code__") and is_platform_code(function.__code__)):
