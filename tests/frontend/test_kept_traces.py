@@ -19,6 +19,7 @@ from meshfuse.support import cache
 
 pytestmark = pytest.mark.keeps_traces
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ON_A_GPU = [pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in (None, "reduce-overhead")]
 
 
 @pytest.fixture
@@ -62,10 +63,7 @@ WHOLE_STEP = """
 
 
 @pytest.mark.parametrize("source", [TRAINING, WHOLE_STEP], ids=["backward", "whole step"])
-@pytest.mark.parametrize(
-    "device, mode",
-    [("cpu", None), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (None, "reduce-overhead"))],
-)
+@pytest.mark.parametrize("device, mode", [("cpu", None), *ON_A_GPU])
 def test_training_starts_warm(start, source, device, mode):
     source = source.format(device=device, mode=mode)
     assert [start(source), start(source)] == [1, 0]
@@ -100,7 +98,8 @@ def test_a_hook_that_only_autograd_knows_of_still_runs(start):
 
 def test_effects_and_graph_breaks_are_replayed(start):
     source = """
-    LOG = []
+    import collections
+    LOG, Result = [], collections.namedtuple("Result", "last others")
 
     @functools.lru_cache
     def table(size):
@@ -118,7 +117,7 @@ def test_effects_and_graph_breaks_are_replayed(start):
             LOG.append(x + table(3))
             with torch.no_grad():
                 state.last = in_a_loop(x)
-            return {"result": state.last, "dtype": torch.ones(1, dtype=x.dtype)} if LOG else None
+            return Result(state.last, {"ones": torch.ones(1, dtype=x.dtype)}) if LOG else None
 
         function = jit(function)
         return [function(torch.randn(3)) for _ in range(2)], LOG, state.last

@@ -19,14 +19,13 @@ def use_folder(tmp_path, monkeypatch):
     return lambda name: monkeypatch.setenv("MESHFUSE_CACHE_DIR", str(tmp_path / name))
 
 
-def _start(mesh, placement, lengths=(3,), result_placement=None):
+def _start(mesh, placement, lengths=(3,)):
     """Calls a new jitted function, differentiates one of its two results, and returns how much was traced."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    placements = [result_placement or Replicate()]
 
     def function(x, weight):
-        y = mf.shard(x @ weight, mesh, placements)
+        y = mf.shard(x @ weight, mesh, [Replicate()])
         return y.tanh(), y + 1
 
     compiled = mf.jit(function)
@@ -75,7 +74,7 @@ def test_other_placements_and_meshes_are_misses(world, use_folder):
 
 @on_ranks(most=2, devices=["cpu", "cuda"])
 def test_a_whole_step_starts_warm_and_knows_what_is_fully_sharded(world, use_folder):
-    mesh = world.mesh(2, names=("data",))
+    mesh = world.mesh(1, 2, names=("model", "data"))
     use_folder("cache")
 
     def train(placement):
@@ -83,7 +82,7 @@ def test_a_whole_step_starts_warm_and_knows_what_is_fully_sharded(world, use_fol
         torch.manual_seed(0)
         model, x = nn.Linear(4, 4, bias=False).to(world.device), torch.randn(2, 4).to(world.device)
         expected = model.weight.detach() - x.sum(0)
-        mf.distribute(model, mesh, {"weight": [placement]})
+        mf.distribute(model, mesh["data"], {"weight": [placement]})
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
 
         def step(x):

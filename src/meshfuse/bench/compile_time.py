@@ -1,8 +1,9 @@
 """`meshfuse bench compile`: how long a model's first step takes, each time in a new process.
 
 A cold start has every disk cache empty, and a warm start follows it with the same caches. Both count importing the
-compiler, tracing, compiling and the step itself, which is all that eager's figure is. The workload `passes` times
-meshfuse's own part on Llamas of growing depth, without PyTorch's tracing or the native compiler.
+compiler, tracing, compiling and the step itself, which is all that eager's figure is. When warm, torch.compile
+still traces, and `jit` does not. The workload `passes` times meshfuse's own part on Llamas of growing depth, without
+PyTorch's tracing or the native compiler.
 """
 
 import argparse
@@ -22,7 +23,7 @@ _PASSES = "passes"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser, ["eager", "inductor", "meshfuse"], ["llama_train", _PASSES])
+    add_common_arguments(parser, ["eager", "inductor", "meshfuse", "jit"], ["llama_train", _PASSES])
     add_layers_argument(parser)
     parser.add_argument(
         "--depths",

@@ -3,6 +3,7 @@
 Bytecode is compared, and not files: a file may change after it was imported, and a function may have none.
 """
 
+import contextlib
 import hashlib
 import sysconfig
 import types
@@ -54,6 +55,15 @@ def names_in(code: types.CodeType) -> list[str]:
     return sorted({name for part in with_inner_code(code) for name in part.co_names})
 
 
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """The variables that it shares with enclosing functions, without those that have no value yet."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
+
+
 def is_platform_code(code: types.CodeType) -> bool:
     """Whether it is part of Python, of torch or of meshfuse, whose versions are in every key."""
     file = code.co_filename
@@ -92,7 +102,7 @@ def _is_native(callee: Any) -> bool:
 def _may_call(function: types.FunctionType) -> list[Any]:
     names, namespaces = names_in(function.__code__), (function.__globals__, *_NAMESPACES)
     values = [namespace[name] for name in names for namespace in namespaces if name in namespace]
-    values += [cell.cell_contents for cell in function.__closure__ or ()]
+    values += closure_of(function).values()
     return [value for value in values if callable(value) and not _is_a_type(value)]
 
 

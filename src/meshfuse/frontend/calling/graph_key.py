@@ -51,14 +51,14 @@ _HIGHER_ORDER_OPS = (
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> str | None:
     if not can_be_keyed(module):
         return None
-    process, callees = process_facts(settings), callee_facts(callees_of(module))
+    process, callees = process_facts(settings), callee_facts(_callees_of(module))
     if process is None or callees is None:
         return None
     facts = [
         (process, device_facts(devices_of(module)), callees),
         [graph.code for graph in module.modules()],
         # Errors quote the user's lines.
-        [(origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in _nodes(module)],
+        [(origin_in(node.stack_trace or ""), node.meta.get("custom")) for node in nodes_of(module)],
         list(_input_facts(module, inputs)),
     ]
     return digest(facts).hex()
@@ -77,15 +77,19 @@ def process_facts(settings: Settings) -> tuple[Any, ...] | None:
     return versions, settings, state, host_processor(), torch.get_num_threads()
 
 
-def callees_of(module: fx.GraphModule) -> list[Any]:
+def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+
+
+def _callees_of(module: fx.GraphModule) -> list[Any]:
     """The functions that it calls, and the methods of Tensor."""
-    functions = [node.target for node in _nodes(module) if node.op == "call_function"]
-    methods = [getattr(torch.Tensor, str(node.target), None) for node in _nodes(module) if node.op == "call_method"]
+    functions = [node.target for node in nodes_of(module) if node.op == "call_function"]
+    methods = [getattr(torch.Tensor, str(node.target), None) for node in nodes_of(module) if node.op == "call_method"]
     return list(dict.fromkeys(functions + methods))
 
 
 def devices_of(module: fx.GraphModule) -> set[torch.device]:
-    return {x.device for node in _nodes(module) if isinstance(x := node.meta.get("example_value"), torch.Tensor)}
+    return {x.device for node in nodes_of(module) if isinstance(x := node.meta.get("example_value"), torch.Tensor)}
 
 
 def device_facts(devices: Iterable[torch.device]) -> list[str]:
@@ -101,10 +105,6 @@ def symbolic_inputs(module: fx.GraphModule) -> list[torch.SymInt | torch.SymFloa
     reads = [node for graph in graphs for node in graph.find_nodes(op="call_method", target="item")]
     values = [node.meta.get("example_value") for node in (*module.graph.find_nodes(op="placeholder"), *reads)]
     return [x for x in values if isinstance(x, torch.SymInt | torch.SymFloat) and x.node.has_hint()]
-
-
-def _nodes(module: fx.GraphModule) -> list[fx.Node]:
-    return [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
 
 
 def _calls_only_torch(module: fx.GraphModule) -> bool:

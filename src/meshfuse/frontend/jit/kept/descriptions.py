@@ -22,7 +22,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from meshfuse.frontend.calling.code_facts import code_facts, digest, names_in, with_inner_code
+from meshfuse.frontend.calling.code_facts import closure_of, code_facts, digest, names_in, with_inner_code
 from meshfuse.frontend.jit.kept.watching import NotKept
 from meshfuse.frontend.mesh.meshes import ranks_of
 from meshfuse.frontend.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, root_mesh
@@ -39,12 +39,12 @@ _NATIVE = (
 )
 _NAMED = (OpOverload, OpOverloadPacket, HigherOrderOperator, Placement, torch.Stream, torch._C.DispatchKeySet)
 _MODULES_OF_VALUES = ("typing", "typing_extensions", "datetime", "decimal", "fractions")
-_CONTAINERS = (tuple, list, set, frozenset, dict, types.MappingProxyType, type({}.keys()))
+_CONTAINERS: tuple[Any, ...] = (tuple, list, set, frozenset, dict, types.MappingProxyType, type({}.keys()))
 # Notes that are written when they are first asked for, or that hold an address or a count.
 _PASSING_MEMBERS = frozenset(
     ("__slotnames__", "__annotations__", "_abc_impl", "_torchdynamo_wrapper_id", "_autograd_function_id")
 )
-# A trace reads a longer container only through guards of its own, and it may be a whole data set.
+# A longer list or dictionary may be a whole data set. What a trace reads of one has guards of its own.
 _MOST_HELD_ITEMS = 256
 _IMMUTABLE_TYPE_FLAG = 1 << 8
 
@@ -103,7 +103,8 @@ class Descriptions:
         if type(value) in LITERALS:
             return value if type(value) is str else (repr(value),)
         if isinstance(value, _CONTAINERS):
-            return self._container(value, self.held) if len(value) <= _MOST_HELD_ITEMS else self._once(type(value))
+            is_left_out = len(value) > _MOST_HELD_ITEMS and not isinstance(value, tuple | frozenset)
+            return self._once(type(value)) if is_left_out else self._container(value, self.held)
         if isinstance(value, slice):
             return "slice", self.held((value.start, value.stop, value.step))
         if isinstance(value, types.MethodType):
@@ -196,15 +197,10 @@ class Descriptions:
         is_modules_own = getattr(sys.modules.get(module or ""), "__dict__", None) is scope
         return (
             (function.__name__, function.__qualname__, self._code(function.__code__)),
-            (
-                module,
-                _version_of(module),
-                is_modules_own,
-                self.number(scope),
-                hidden_builtins(function.__code__, scope),
-            ),
+            (module, _version_of(module), is_modules_own, self.number(scope)),
+            hidden_builtins(function.__code__, scope),
             self.held((function.__defaults__, function.__kwdefaults__)),
-            [self.held(_contents_of(cell)) for cell in function.__closure__ or ()],
+            [(name, self.held(value)) for name, value in closure_of(function).items()],
             self._members(vars(function)),
         )
 
@@ -281,13 +277,6 @@ def _attribute_names(value: Any) -> list[str] | None:
     if _is_a_library(value.__name__):
         return None  # it may add names as they are first used
     return sorted(name for name, each in attributes.items() if name[:2] != "__" and type(each) is not types.ModuleType)
-
-
-def _contents_of(cell: types.CellType) -> Any:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:  # the variable has no value yet
-        return ()
 
 
 def _is_a_library(module: str) -> bool:

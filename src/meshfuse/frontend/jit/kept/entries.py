@@ -156,6 +156,8 @@ def write(frame: Any, sizes: SizesSeen, watched: WatchedTrace, code: CodeType | 
     all_sizes = code is None or (graph is not None and graph.is_on_mesh)
     writer = _Writer(frame, sizes, watched, Strictness(all_sizes, watched.calls_backward))
     guards = list(watched.guards_state.guards) if code else []
+    if sum(map(installing.is_ours, guards)) != (graph is not None and graph.is_on_mesh):
+        raise NotKept("it has a condition of meshfuse's that loading would not add again")
     for source, aspect, is_needed in _reads(watched, guards):
         if is_needed or writer.can_read(source):
             writer.check(source, aspect)

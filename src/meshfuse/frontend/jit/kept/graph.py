@@ -1,7 +1,6 @@
 """The compiled graph of a kept trace: its programs, what they depend on, and the function that calls them."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from meshfuse.frontend.calling import direct, warm_start
 from meshfuse.frontend.calling.code_facts import callee_facts, digest
 from meshfuse.frontend.calling.compiled_graph import CompiledGraph
 from meshfuse.frontend.calling.compiler import Compilation
-from meshfuse.frontend.calling.graph_key import can_be_keyed, device_facts, devices_of
+from meshfuse.frontend.calling.graph_key import can_be_keyed, device_facts, devices_of, nodes_of
 from meshfuse.frontend.calling.overlap import check_of_overlap
 from meshfuse.frontend.calling.program_files import Pickled, pickled
 from meshfuse.frontend.jit.kept.plain_graph import PlainGraph, callee_named, name_of
@@ -69,7 +68,7 @@ class KeptGraph:
         if self.needs.digest() != self.digest_of_needs:
             raise NotKept("a device, a process group or one of torch's functions has changed")
         held = list(self.held.values())
-        compilation = self.programs.load() if self.is_on_mesh else warm_start.load(self.programs)
+        compilation: Any = self.programs.load() if self.is_on_mesh else warm_start.load(self.programs)
 
         def connect(first: Sequence[Any]) -> Callable[..., Any]:
             inputs = [*held, *first]
@@ -95,34 +94,36 @@ class KeptGraph:
 
 def keep_for_device(module: fx.GraphModule, programs: Pickled, spent: list[int]) -> KeptGraph | None:
     names = _names_of_functions(module)
-    plain = None if names is None else pickled(PlainGraph.of(module, names))
-    return plain and _kept(module, programs, plain, spent)
+    if names is None or (plain := pickled(PlainGraph.of(module, names))) is None:
+        return None
+    return _kept(module, names.values(), programs, plain, spent)
 
 
 def keep_for_mesh(module: fx.GraphModule, compilation: MeshCompilation, spent: list[int]) -> KeptGraph | None:
     graphs = filter(None, (compilation.forward, compilation.backward))
     if not can_be_keyed(module) or not all(isinstance(graph, CompiledGraph) for graph in graphs):
         return None
-    programs = pickled(compilation)
-    return programs and _kept(module, programs, None, spent)
-
-
-def _kept(module: fx.GraphModule, programs: Pickled, plain: Pickled | None, spent: list[int]) -> KeptGraph | None:
-    functions = _names_of_functions(module)
-    if functions is None:
+    names = _names_of_functions(module)
+    if names is None or (programs := pickled(compilation)) is None:
         return None
+    return _kept(module, names.values(), programs, None, spent)
+
+
+def _kept(
+    module: fx.GraphModule, functions: Iterable[str], programs: Pickled, plain: Pickled | None, spent: list[int]
+) -> KeptGraph | None:
     methods = {f"torch.Tensor.{name}" for name in _targets(module, "call_method") if hasattr(torch.Tensor, name)}
-    needs = _Needs(sorted({*functions.values(), *methods}), devices_of(module), programs.groups)
+    needs = _Needs(sorted({*functions, *methods}), devices_of(module), programs.groups)
     held = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
     digest_of_needs = needs.digest()
-    return digest_of_needs and KeptGraph(programs, plain, held, spent, needs, digest_of_needs)
+    return None if digest_of_needs is None else KeptGraph(programs, plain, held, spent, needs, digest_of_needs)
 
 
 def _names_of_functions(module: fx.GraphModule) -> dict[Any, str] | None:
+    """None unless another process can find each by its name."""
     names: dict[Any, Any] = {function: name_of(function) for function in _targets(module, "call_function")}
     return names if all(names.values()) else None
 
 
 def _targets(module: fx.GraphModule, kind: str) -> set[Any]:
-    graphs = map(operator.attrgetter("graph"), module.modules())
-    return {node.target for graph in graphs for node in graph.nodes if node.op == kind}
+    return {node.target for node in nodes_of(module) if node.op == kind}

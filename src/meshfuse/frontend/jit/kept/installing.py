@@ -26,7 +26,7 @@ _GLOBAL = re.compile(r"G\['(\w+)'\]")
 
 
 def is_ours(guard: Guard) -> bool:
-    """Whether it comes from `recompile_unless`. Whoever loads a trace adds those again."""
+    """Whether it comes from `recompile_unless`."""
     return guard.inner_create_fn().__module__.startswith("meshfuse.")
 
 

@@ -7,6 +7,7 @@ import enum
 import functools
 import io
 import marshal
+import operator
 import pickle
 import sys
 import types
@@ -15,14 +16,17 @@ from typing import Any
 
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import _import_module
+from torch.distributed.device_mesh import DeviceMesh
 
+from meshfuse.frontend.calling.code_facts import closure_of
 from meshfuse.frontend.jit.kept.descriptions import LITERALS, Descriptions
 from meshfuse.frontend.jit.kept.watching import NotKept, WatchedTrace
+from meshfuse.frontend.torch_internals import root_mesh
 from meshfuse.frontend.tracing.dynamo import never_trace
 
 _PACKAGES = ("torch", "meshfuse")
 _PACKAGES_OF_PLAIN_DATA = ("torch._dynamo", "torch._guards", "torch.distributed.tensor.placement_types", "meshfuse")
-_PLAIN_DATA = (*LITERALS, slice, functools.partial, enum.Enum)
+_PLAIN_DATA: tuple[Any, ...] = (*LITERALS, slice, functools.partial, enum.Enum)
 _NEVER_NUMBERED = frozenset((tuple, bool, types.NoneType))
 
 
@@ -49,6 +53,10 @@ class Pickler(pickle.Pickler):
             return module_named, (value.__name__,)
         if isinstance(value, weakref.ref) and id(value()) in self._numbers:
             return _weak_reference, (value(),)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, type):  # a named tuple's `_make`
+            return getattr, (value.__self__, value.__name__)
+        if isinstance(value, DeviceMesh) and self._is_a_slice(value):
+            return operator.getitem, (root_mesh(value), value.mesh_dim_names)
         if isinstance(value, types.FunctionType) and (reduced := self._resume_function(value)):
             return reduced
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
@@ -59,13 +67,17 @@ class Pickler(pickle.Pickler):
             return NotImplemented
         raise NotKept(f"it holds a {type(value).__name__} that another process could not find")
 
+    def _is_a_slice(self, mesh: DeviceMesh) -> bool:
+        """Whether it is `whole["name"]`, of a whole that was read."""
+        whole, names = root_mesh(mesh), mesh.mesh_dim_names
+        return id(whole) in self._numbers and names is not None and whole[names] == mesh
+
     def _resume_function(self, function: types.FunctionType) -> Any:
         """What runs after a graph break. If that has a closure, Dynamo installs a function that makes it."""
         if id(function.__code__) in self._trace.resumes and id(function.__globals__) in self._numbers:
             return _function, (function.__code__, function.__globals__, function.__name__)
         if function.__qualname__.endswith("<locals>._make_fn") and function.__module__.startswith("torch._dynamo"):
-            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-            code, scope, name = (cells[name].cell_contents for name in ("code", "f_globals", "name"))
+            code, scope, name = operator.itemgetter("code", "f_globals", "name")(closure_of(function))
             if id(code) in self._trace.resumes and id(scope) in self._numbers:
                 return _function_maker, (code, scope, name)
         return None

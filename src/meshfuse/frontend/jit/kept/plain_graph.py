@@ -39,7 +39,7 @@ class PlainGraph:
     @staticmethod
     def of(module: fx.GraphModule, names: dict[Any, str]) -> "PlainGraph":
         """`names` has the name of each function that it calls."""
-        results = {node: _Result(number) for number, node in enumerate(module.graph.nodes)}
+        results: dict[fx.Node, Any] = {node: _Result(number) for number, node in enumerate(module.graph.nodes)}
         nodes = []
         for node in results:
             target = names[node.target] if node.op == "call_function" else str(node.target)
@@ -52,7 +52,6 @@ class PlainGraph:
         made: list[fx.Node] = []
         for kind, target, arguments in self.nodes:
             args, kwargs = fx.node.map_aggregate(arguments, lambda x: made[x.node] if isinstance(x, _Result) else x)
-            made.append(
-                graph.create_node(kind, callee_named(target) if kind == "call_function" else target, args, kwargs)
-            )
+            callee = callee_named(target) if kind == "call_function" else target
+            made.append(graph.create_node(kind, callee, args, kwargs))
         return fx.GraphModule(held | {name: body.module({}) for name, body in self.bodies.items()}, graph)
