@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.source import is_from_unspecialized_param_buffer_source
+from torch._dynamo.source import NNModuleSource, is_from_unspecialized_param_buffer_source
 from torch._guards import Guard, Source
 from torch.distributed.tensor import DTensor
 
@@ -56,14 +56,18 @@ def is_of_the_process(guard: Guard) -> bool:
     return guard.create_fn_name() in _PROCESS_GUARDS
 
 
-def aspect_of(guard: Guard) -> Aspect:
+def looked_at_by(guard: Guard) -> tuple[Source, Aspect]:
+    source: Any = guard.originating_source
     name = _ASPECTS.get(guard.create_fn_name())
     if name is None:
         raise NotKept(f"it has a guard of the kind {guard.create_fn_name()}")
-    if name == "attribute":
-        assert isinstance(guard.create_fn, functools.partial)
-        return Aspect(name, (guard.create_fn.keywords["attr"],))
-    return Aspect(name)
+    if name != "attribute":
+        return source, Aspect(name)
+    if isinstance(guard.create_fn, functools.partial):
+        return source, Aspect(name, (guard.create_fn.keywords["attr"],))
+    # In torch 2.11 the guard is on the attribute, and not on its owner.
+    attribute = source.base if isinstance(source, NNModuleSource) else source
+    return attribute.base, Aspect(name, (attribute.member,))
 
 
 @dataclass(frozen=True)

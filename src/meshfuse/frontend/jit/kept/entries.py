@@ -20,7 +20,7 @@ from torch._guards import Guard, Source
 
 from meshfuse.frontend.calling.code_facts import digest, is_platform_code, names_in
 from meshfuse.frontend.jit.kept import installing
-from meshfuse.frontend.jit.kept.aspects import OUTLINE, Aspect, Inspector, Strictness, aspect_of, is_of_the_process
+from meshfuse.frontend.jit.kept.aspects import OUTLINE, Aspect, Inspector, Strictness, is_of_the_process, looked_at_by
 from meshfuse.frontend.jit.kept.descriptions import Descriptions
 from meshfuse.frontend.jit.kept.graph import KeptGraph
 from meshfuse.frontend.jit.kept.installing import KeptGuards
@@ -176,10 +176,11 @@ def _reads(watched: WatchedTrace, guards: list[Guard]) -> Iterator[tuple[Source,
         if isinstance(read, Source):
             yield read, OUTLINE, False
         elif not (is_of_the_process(read) or installing.is_on_sizes(read) or installing.is_ours(read)):
-            if _is_optimizers(read.originating_source):
+            source, aspect = looked_at_by(read)
+            if _is_optimizers(source):
                 raise NotKept("Dynamo changes an optimizer whose step it traces on its own")
-            yield read.originating_source, OUTLINE, id(read) in final
-            yield read.originating_source, aspect_of(read), id(read) in final
+            yield source, OUTLINE, id(read) in final
+            yield source, aspect, id(read) in final
 
 
 def _is_optimizers(source: Source) -> bool:

@@ -15,6 +15,7 @@ import weakref
 from typing import Any
 
 from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch._dynamo.source import DefaultsSource
 from torch._dynamo.symbolic_convert import _import_module
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -44,6 +45,8 @@ class Pickler(pickle.Pickler):
         return None if kind in _NEVER_NUMBERED else self._numbers.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, DefaultsSource):  # torch 2.11 cannot load its own pickle of one
+            return DefaultsSource, (value.base, value.idx_key, value.is_kw)
         if isinstance(value, types.CodeType):
             if id(value) in self._trace.resumes:
                 return _resume_code, self._trace.resumes[id(value)]
