@@ -30,7 +30,7 @@ from meshfuse.passes.implementations import choose_implementations
 from meshfuse.passes.large_products import Candidates
 from meshfuse.passes.limits import Limits
 from meshfuse.passes.memory import plan_memory
-from meshfuse.passes.nesting import reduce_rows_first
+from meshfuse.passes.nesting import reduce_inner_dims_first
 from meshfuse.passes.padding import pad_matmuls
 from meshfuse.passes.recompute import recompute_late_operands
 from meshfuse.passes.scatters import sort_scatters
@@ -116,11 +116,17 @@ def graphs_of_rank(sharded: Sharded, rank: int, zeroed: Collection[Node] = ()) -
 
 @progress.step("fusing")
 def compile_graph(
-    graph: Graph, targets: Targets, build: bool = True, observe: Observer | None = None, limits: Limits | None = None
+    graph: Graph,
+    targets: Targets,
+    build: bool = True,
+    observe: Observer | None = None,
+    limits: Limits | None = None,
+    autotune: bool = False,
 ) -> Program:
     """Kernels compile in the background, or with `build=False` not until they are launched.
 
-    The program serves the sizes that give the same answers as `limits` has afterwards.
+    The program serves the sizes that give the same answers as `limits` has afterwards. With `autotune`, each
+    kernel's schedule is chosen by measurement.
     """
     limits = limits or Limits(graph)
     passes = Passes(observe)
@@ -142,7 +148,7 @@ def compile_graph(
     program = passes.run(reuse_memory, program)
     program = passes.run(insert_frees, program)
 
-    kernels = passes.run(plan_kernels, program, targets)
+    kernels = passes.run(plan_kernels, program, targets, autotune)
     return Program(program, kernels, capture_obstacle(graph), mutated_inputs(graph), build, graph)
 
 
@@ -159,7 +165,7 @@ def _fuse(passes: Passes, graph: Graph, targets: Targets, limits: Limits) -> Fus
     graph = passes.run(recompute_late_operands, graph)
     graph = passes.run(sort_scatters, graph, targets)
     graph = passes.run(pad_matmuls, graph, targets, Candidates(graph, targets, limits))
-    graph = passes.run(reduce_rows_first, graph)
+    graph = passes.run(reduce_inner_dims_first, graph)
     graph = passes.run(scatter_into_bases, graph)
     graph = passes.run(plan_memory, graph)
 

@@ -6,6 +6,7 @@ if the folder cannot be read or written, kernels are compiled as if it were empt
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
@@ -31,14 +32,44 @@ def directory() -> Path:
 
 def fetch_or_build(source: str, target: str, build: Callable[[], bytes]) -> bytes:
     """The binary of `source` for `target`, which names the device and the compiler with its version and flags."""
-    path = _path(source, target)
-    payload = _read(path)
+    payload = fetch(source, target)
     if payload is None:
         payload = build()
-        _keep(path, payload)
-    else:
+        put(source, target, payload)
+    return payload
+
+
+def fetch(source: str, target: str) -> bytes | None:
+    path = _path(source, target)
+    payload = _read(path)
+    if payload is not None:
         _mark_used(path)
     return payload
+
+
+def put(source: str, target: str, payload: bytes) -> None:
+    _keep(_path(source, target), payload)
+
+
+def keep_first(source: str, target: str, payload: bytes) -> bytes:
+    """Stores `payload`, unless another process has stored one first. Returns the one that is kept."""
+    with _locked():
+        if (earlier := fetch(source, target)) is not None:
+            return earlier
+        put(source, target, payload)
+    return payload
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    """Keeps other processes out of such a block, if the folder's file system has locks."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(directory(), os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 class Shelf:

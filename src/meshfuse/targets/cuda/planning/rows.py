@@ -1,11 +1,13 @@
 """Schedules for reductions along the innermost axis. A row waits as close to its threads as it fits."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
+from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of, worth_keeping_on_chip
 from meshfuse.targets.cuda.machine import WARP, Gpu
@@ -17,16 +19,18 @@ from meshfuse.targets.cuda.planning.measures import (
     has_fixed_rows,
     has_whole_vectors,
     in_flight,
+    instructions,
+    instructions_hidden,
     loads_per_vector,
     merging_bytes,
     team_for,
     unroll_for,
     widest_lanes,
 )
-from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Residence, Rows
+from meshfuse.targets.cuda.schedules import BLOCK, BLOCK_SIZES, LARGEST_TEAM, Residence, Rows
 from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.plan import Plan
-from meshfuse.targets.planning import Planner
+from meshfuse.targets.planning import Planner, alternating, scaled
 
 ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one loads while another computes
 MOST_ROW_BYTES_PER_BLOCK = 88 * 1024  # with the states that it merges, a block then still fits every GPU
@@ -37,26 +41,67 @@ LINE_ELEMENTS = 64  # 16-bit elements in a line of the cache
 SMALLEST_SHRUNK_TEAM = 8  # threads, which are quartered if over a quarter of a row's last vectors would be missing
 SHORTEST_PEELED_ROW = 16  # vectors that repay the work on a row's two ends
 CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster only adds waiting
+LONGEST_CACHED_ROW = 128 * 1024  # bytes; with longer ones, the rows in flight no longer fit L2
+MERGING_STEP = 7  # instructions, for each doubling of a team, with a share of what is done once a row
+MOST_BUSY_LOADS = 9  # of 16 bytes, that a thread holds beside the values of a costly function
+MOST_BUSY_ITEMS = 7
+SMALLEST_BUSY_TEAM = 4  # threads, whose vectors fill two sectors of memory
+HELD_ITEMS = (2, 4, 1, 8)  # vectors per thread that are worth trying, the likeliest first
+MOST_HELD_LOADS = 16  # of 16 bytes, which take half of a thread's registers
+FULL_SM = 1536  # threads that an SM of every GPU holds
 
 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
-    if schedule := _staged(kernel):
-        yield plan.then(kernel, schedule)
-    if schedule := in_registers(gpu, kernel, plan):
+    def held_in_registers(schedule: Rows) -> Plan:
         tuned = ("rows_per_block", "team") if kernel.parallel else ("team",)
-        yield plan.then(kernel, schedule, () if has_fixed_rows(kernel) else tuned)
-    kernel = merge_passes(kernel)
-    if schedule := in_shared_memory(gpu, kernel, plan):
-        yield plan.then(kernel, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
-    yield from _read_again(planner, gpu, kernel, plan, may_split)
+        return plan.then(kernel, schedule, () if has_fixed_rows(kernel) else tuned)
+
+    def held_in_shared_memory(schedule: Rows) -> Plan:
+        return plan.then(merged, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
+
+    if staged := _staged(kernel):
+        yield plan.then(kernel, staged)
+    if held := in_registers(gpu, kernel, plan):
+        yield held_in_registers(held)
+    merged = merge_passes(kernel)
+    shared = in_shared_memory(gpu, merged, plan)
+    if shared and _is_quicker_read_again(gpu, merged, plan):
+        yield from _read_again(planner, gpu, merged, plan, may_split)
+    if shared:
+        yield held_in_shared_memory(shared)
+    yield from _read_again(planner, gpu, merged, plan, may_split)
+
+    variations = [map(held_in_registers, others_in_registers(kernel, plan, held))]
+    if shared and not held:
+        variations.append(map(held_in_shared_memory, _others_in_shared_memory(gpu, merged, plan, shared)))
+        variations.append(map(held_in_registers, _in_a_clusters_registers(gpu, kernel, plan)))
+    others = _others_read_again(planner, gpu, merged, plan, may_split)
+    yield from alternating(*variations) if shared else alternating(*variations, others)
 
 
-def _read_again(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+def _is_busy(kernel: Kernel) -> bool:
+    """Whether arithmetic takes most of the time that memory does, or more."""
+    return 4 * instructions(kernel) >= 3 * instructions_hidden(kernel)
+
+
+def _is_quicker_read_again(gpu: Gpu, kernel: Kernel, plan: Plan) -> bool:
+    """A second reading, mostly from L2, hides behind arithmetic. Without shared memory an SM holds more blocks."""
+    is_short = plan.extent(kernel.reduced) * element_bytes(kernel) <= LONGEST_CACHED_ROW
+    has_many_rows = plan.extent(kernel.parallel) >= gpu.multiprocessors * BLOCKS_PER_SM
+    return is_short and has_many_rows and not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
+
+
+def _read_again(
+    planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool, waves: float = 2, unrolling: float = 1
+) -> Iterator[Plan]:
+    """Pieces fill the GPU with blocks `waves` times over."""
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    schedule = Rows(lanes, Residence.GLOBAL, BLOCK, items=0, peels=peels, unroll=unroll_for(kernel, lanes))
-    pieces = min(ceil_div(gpu.multiprocessors * BLOCKS_PER_SM * 2, rows), vectors // (BLOCK * SHORTEST_PIECE))
-    if may_split and pieces > 1 and rows < gpu.multiprocessors * 2:
+    unroll = scaled(unroll_for(kernel, lanes), unrolling)
+    schedule = Rows(lanes, Residence.GLOBAL, BLOCK, items=0, peels=peels, unroll=unroll)
+    blocks = scaled(gpu.multiprocessors * BLOCKS_PER_SM, waves)
+    pieces = min(ceil_div(blocks, rows), vectors // (BLOCK * SHORTEST_PIECE))
+    if may_split and pieces > 1 and rows < gpu.multiprocessors * waves:
         in_pieces, size = plan.tuned("pieces", pieces)
         split = split_rows(kernel, size, (), plan.prefix)
         yield planner.after_pieces(split, in_pieces.then(split.partial, replace(schedule, pieces=size)))
@@ -64,12 +109,59 @@ def _read_again(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_spli
     yield plan.then(kernel, schedule if is_crowded else replace(schedule, team=LARGEST_TEAM))
 
 
+def _others_read_again(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+    if plan.extent(kernel.reduced) < WARP * widest_lanes(kernel):
+        return
+    for waves, unrolling in ((1, 1), (4, 1), (2, 2), (2, 0.5), (8, 1)):
+        yield next(_read_again(planner, gpu, kernel, plan, may_split, waves, unrolling))
+    widest, peels = _row_lanes(kernel)
+    for lanes, team in itertools.product([widest] if peels else halvings(widest), BLOCK_SIZES):
+        yield plan.then(kernel, Rows(lanes, Residence.GLOBAL, team, 0, peels=peels, unroll=unroll_for(kernel, lanes)))
+
+
+def others_in_registers(kernel: Kernel, plan: Plan, guess: Rows | None) -> Iterator[Rows]:
+    """Other teams first, and then other blocks and narrower vectors."""
+    widest, peels = _row_lanes(kernel)
+    for lanes, block in itertools.product([widest] if peels else halvings(widest), BLOCK_SIZES):
+        vectors = max(plan.extent(kernel.reduced) // lanes, 1)
+        for most_items in HELD_ITEMS:
+            team = max(team_for(vectors, most_items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
+            items = ceil_div(vectors, team) if has_fixed_rows(kernel) else most_items
+            if team <= LARGEST_TEAM and items * loads_per_vector(kernel, lanes) <= MOST_HELD_LOADS:
+                rows_per_block = max(block // team, 1) if kernel.parallel else 1
+                yield Rows(lanes, Residence.REGISTERS, team, items, rows_per_block, peels)
+        if guess and (lanes, block) == (widest, BLOCK_SIZES[0]):
+            threads = plan.size(guess.team * guess.rows_per_block) if has_fixed_rows(kernel) else LARGEST_TEAM
+            yield replace(guess, blocks_per_sm=FULL_SM // max(threads, BLOCK_SIZES[0]))
+
+
+def _in_a_clusters_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Rows]:
+    """Unlike shared memory, registers keep every value of a row, so that no pass computes one again."""
+    lanes, peels = _row_lanes(kernel)
+    vectors = plan.extent(kernel.reduced) // lanes
+    for most_items, team in itertools.product((4, 8), (BLOCK, LARGEST_TEAM)):
+        cluster = power_of_two(ceil_div(vectors, most_items * team))
+        items = ceil_div(vectors, cluster * team)
+        fits = 1 < cluster <= gpu.largest_cluster and items * loads_per_vector(kernel, lanes) <= MOST_HELD_LOADS
+        if fits and has_fixed_rows(kernel):
+            yield Rows(lanes, Residence.REGISTERS, team, items, peels=peels, cluster=cluster)
+
+
+def _others_in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan, guess: Rows) -> Iterator[Rows]:
+    for factor, team in itertools.product((1, 2, 0.5, 4), (BLOCK, LARGEST_TEAM)):
+        cluster = min(scaled(plan.size(guess.cluster), factor), gpu.largest_cluster)
+        if schedule := _shared_by(gpu, kernel, plan, cluster, team):
+            yield schedule
+    yield replace(guess, unroll=scaled(guess.unroll, 0.5))
+
+
 def _staged(kernel: Kernel) -> Rows | None:
     """For short rows that start misaligned."""
     length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
     if not isinstance(length, int) or length > LONGEST_STAGED_ROW or has_whole_vectors(kernel) or not kernel.parallel:
         return None
-    if kernel.axes != (*kernel.parallel, *kernel.reduced):
+    # Teams whose rows are a multiple of four long meet in the same banks.
+    if kernel.axes != (*kernel.parallel, *kernel.reduced) or (length % 4 == 0 and _row_lanes(kernel)[1]):
         return None
     widest = widest_lanes(kernel)
     lanes = dividing(widest, kernel.axes[-1].extent)
@@ -101,6 +193,8 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
             items = min(ceil_div(vectors, team_for(vectors, items) // 4), most)  # or too many would be idle
         while team_for(vectors, items) > LARGEST_TEAM and items < most:
             items *= 2
+        if lanes > 2 and not kernel.prefixes and team_for(vectors, items) <= LARGEST_TEAM:
+            items = _with_fewer_threads(gpu, kernel, plan, lanes, items)
     team = max(team_for(vectors, items), 2 * lanes if peels else 1, 1 if kernel.parallel else WARP)
     if team > LARGEST_TEAM:
         return None
@@ -112,23 +206,50 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     return Rows(lanes, Residence.REGISTERS, team, items, rows_per_block, peels)
 
 
+def _with_fewer_threads(gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, items: int) -> int:
+    """More vectors for each thread, if arithmetic is the limit: every thread of a team repeats the merging."""
+    rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
+
+    def work(items: int) -> float:
+        """Instructions for each element."""
+        team = team_for(vectors, items)
+        merging = MERGING_STEP * team.bit_length() * (1.5 if team > WARP else 1) * len(kernel.reductions)
+        return team * (ceil_div(vectors, team) * lanes * (instructions(kernel) + 1) + merging) / (vectors * lanes)
+
+    most = min(MOST_BUSY_LOADS // loads_per_vector(kernel, lanes), MOST_BUSY_ITEMS)
+    most = min(most, rows * vectors // (gpu.multiprocessors * LARGEST_TEAM))
+    is_limited = 4 * work(items) >= 3 * instructions_hidden(kernel)
+    choices = [more for more in range(items, most + 1) if team_for(vectors, more) >= SMALLEST_BUSY_TEAM]
+    best = min(choices, key=work, default=items)
+    return best if is_limited and work(best) < 0.9 * work(items) else items
+
+
 def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
-    lanes, peels = _row_lanes(kernel)
+    lanes, _ = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    vector_bytes = sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel)) * lanes
+    vector_bytes = _kept_bytes(kernel) * lanes
     cluster = power_of_two(ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
     largest = 1 if kernel.prefixes else gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or not vectors or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
         return None
-    cluster = min(cluster, largest)
+    cluster = min(cluster, largest) if vectors * vector_bytes > MOST_ROW_BYTES_PER_BLOCK else 1
     while cluster < largest and rows * cluster < gpu.multiprocessors and vectors > cluster * CLUSTERED_ITEMS * BLOCK:
         cluster *= 2
     # Where shared memory leaves an SM few blocks, they are larger. Large clusters of large blocks start slowly.
     block_bytes = vectors * vector_bytes // cluster
-    is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 else ROW_BYTES_PER_BLOCK * 7 // 8)
-    team = LARGEST_TEAM if is_tight else BLOCK
-    items = ceil_div(vectors, cluster * team)
-    if items * team * vector_bytes + merging_bytes(kernel.reductions) > gpu.shared_bytes:
+    is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 or _is_busy(kernel) else ROW_BYTES_PER_BLOCK * 7 // 8)
+    return _shared_by(gpu, kernel, plan, cluster, LARGEST_TEAM if is_tight else BLOCK)
+
+
+def _kept_bytes(kernel: Kernel) -> int:
+    """For each element of a row."""
+    return sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel))
+
+
+def _shared_by(gpu: Gpu, kernel: Kernel, plan: Plan, cluster: int, team: int) -> Rows | None:
+    lanes, peels = _row_lanes(kernel)
+    items = ceil_div(plan.extent(kernel.reduced) // lanes, cluster * team)
+    if items * team * lanes * _kept_bytes(kernel) + merging_bytes(kernel.reductions) > gpu.shared_bytes:
         return None
     return Rows(
         lanes,
