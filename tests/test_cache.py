@@ -183,3 +183,17 @@ def test_files_of_others_are_never_removed(folder):
         path.touch()
     cache.trim(0)
     assert set(folder.iterdir()) == theirs
+
+
+def test_a_full_shelf_gives_up_its_least_recently_used_entry():
+    shelf, payloads = cache.Shelf("key"), [bytes([number]) for number in range(cache.ENTRIES_PER_SHELF)]
+    for payload in payloads:
+        shelf.add(payload)
+    places = {payload: place for place, payload in shelf}
+    for age, payload in enumerate(payloads, 1):
+        os.utime(places[payload], (age, age))
+    shelf.mark_used(places[payloads[0]])
+    assert [payload for _, payload in shelf] == [payloads[0], *payloads[:0:-1]]
+    shelf.add(b"new")
+    assert {payload for _, payload in shelf} == {*payloads, b"new"} - {payloads[1]}
+    assert not list(cache.Shelf("another key"))

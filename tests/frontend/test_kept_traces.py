@@ -2,9 +2,6 @@
 
 import copy
 import logging
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -255,21 +252,3 @@ def test_a_hugging_face_model_starts_warm(device):
         with traced_frames() as traced, torch.no_grad():
             assert_close(meshfuse.jit(model)(ids).logits, model(ids).logits)
         assert len(traced) == expected
-
-
-def test_a_new_process_traces_nothing(tmp_path):
-    script = tmp_path / "step.py"
-    script.write_text(
-        "import sys, torch, meshfuse\n"
-        "from meshfuse.frontend.jit import frames\n"
-        "if sys.argv[1] == 'warm':\n"
-        "    frames._Tracer._attempt_in_turn = lambda *_, **__: sys.exit('it was traced')\n"
-        "class Model(torch.nn.ReLU):\n"
-        "    names = {'first', 'second', 'third'}\n"
-        "    def forward(self, x):\n"
-        "        return super().forward(x) * 2 if 'first' in self.names else x in {'a', 'b', 'c'}\n"
-        "print(meshfuse.jit(Model())(torch.ones(2)).tolist())\n"
-    )
-    for seed, start in enumerate(("cold", "warm")):
-        environment = os.environ | {"PYTHONHASHSEED": str(seed)}
-        assert subprocess.check_output([sys.executable, script, start], env=environment, text=True) == "[2.0, 2.0]\n"

@@ -49,7 +49,7 @@ CHANGES = {
     "a configuration": "C = types.SimpleNamespace(n=<1|2>)\ndef f(x): return C.n + 1",
     "a dataclass's default": "@dataclasses.dataclass\nclass C: n: int = <1|2>\ndef f(x): return C().n",
     "a frozen object": "@dataclasses.dataclass(frozen=True)\nclass C: n: int\nc = C(<1|2>)\ndef f(x): return c.n + 1",
-    "an enum's value": "class E(enum.Enum): A = <1|2>\ne = E.A\ndef f(x): return e.value",
+    "an enum's value": "class E(enum.Enum): A = <1|2>\ne = E.A\ndef f(x): return e.value + 1",
     "a class attribute": "class A: n = <1|2>\na = A()\ndef f(x): return a.n + 1",
     "a method": "class A:\n def g(self): return <1|2>\na = A()\ndef f(x): return a.g()",
     "a property": "class A:\n @property\n def n(self): return <1|2>\na = A()\ndef f(x): return a.n",

@@ -38,18 +38,25 @@ def test_a_second_start_compiles_nothing(programs, training):
 def test_a_new_process_starts_warm(tmp_path):
     script = tmp_path / "step.py"
     script.write_text(
-        "import sys, torch\n"
+        "import sys, torch, meshfuse\n"
         "from meshfuse.frontend.calling import compiled_graph\n"
+        "from meshfuse.frontend.jit import frames\n"
         "if sys.argv[1] == 'warm':\n"
         "    del compiled_graph.to_graph\n"
+        "    frames._Tracer._attempt_in_turn = lambda *_, **__: sys.exit('jit has traced')\n"
+        "class Model(torch.nn.ReLU):\n"
+        "    names = {'first', 'second', 'third'}\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x) * 2 if 'first' in self.names else x in {'a', 'b', 'c'}\n"
         "x = torch.ones(2, requires_grad=True)\n"
         "torch.compile(lambda x: (x * x).sum(), backend='meshfuse')(x).backward()\n"
         "assert sys.argv[1] == 'cold' or 'torch._inductor.lowering' not in sys.modules\n"
-        "print(x.grad.tolist())\n"
+        "print(meshfuse.jit(Model())(x.grad).tolist())\n"
     )
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "PATH": ""}  # no C compiler
-    for start in ("cold", "warm"):
-        assert subprocess.check_output([sys.executable, script, start], env=environment, text=True) == "[2.0, 2.0]\n"
+    for seed, start in enumerate(("cold", "warm")):
+        environment["PYTHONHASHSEED"] = str(seed)  # which orders sets of strings
+        assert subprocess.check_output([sys.executable, script, start], env=environment, text=True) == "[4.0, 4.0]\n"
     assert not (tmp_path / "inductor" / "aotautograd").exists()
 
 

@@ -103,6 +103,8 @@ class OptimizerCalls:
 def _function_and_owner(callee: Any) -> tuple[Any, Any]:
     """The Python function that Dynamo's variable stands for, and its `self`."""
     known = vars(callee.realize())
+    if "im_func" in known:  # in torch 2.16, a method holds its function's variable
+        known = vars(known["im_func"].realize()) | {"obj": known["im_self"]}
     function = known.get("fn") or known.get("wrapper_obj") or known.get("value")
     if not inspect.isfunction(function):
         return None, None
