@@ -1,17 +1,16 @@
 """Runs a stateful program compiled and in eager, and after each call compares results, gradients and Python state."""
 
 import contextlib
-import itertools
 import sys
 import types
 import warnings
 
 import torch
 from conformance.differential import COMPILERS
+from torch._dynamo.symbolic_convert import _import_module
 from torch.utils._pytree import tree_flatten
 
 _TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.float64: {"rtol": 1e-9, "atol": 1e-9}}
-_module_numbers = itertools.count()
 
 
 class Difference(AssertionError):
@@ -45,7 +44,8 @@ def _check_runs(program, compiler):
 
 def _check_run(program, run, compiler):
     torch.compiler.reset()
-    with _loaded(program, compiler) as ours, _loaded(program, lambda function: function) as eagers:
+    _import_module.cache_clear()  # every program has the same name, so that `jit` looks at the others' kept traces
+    with _loaded(program, compiler, "ours") as ours, _loaded(program, lambda function: function, "eagers") as eagers:
         for number, call in enumerate(program.runs[run]):
             try:
                 expected = _outcome(program, call, eagers)
@@ -61,9 +61,9 @@ def _check_run(program, run, compiler):
 
 
 @contextlib.contextmanager
-def _loaded(program, compiler):
+def _loaded(program, compiler, whose):
     """As a module that can be imported, which is how Dynamo reaches a function's globals."""
-    name = f"stateful_program_{next(_module_numbers)}"
+    name = f"stateful_program_{whose}"
     module = sys.modules[name] = types.ModuleType(name)
     module.compiler = compiler
     try:

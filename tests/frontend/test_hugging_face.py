@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from kept_traces import traced_frames
 from torch.testing import assert_close
 
 from meshfuse import jit
@@ -40,6 +41,19 @@ def test_generate_is_compiled(model, programs, cache):
     got = jit(model).generate(IDS, **options)
     assert_close((got.sequences, got.logits), (want.sequences, want.logits))
     assert len(programs) <= 3 and sum(program.runs for program in programs) == 6
+
+
+@pytest.mark.keeps_traces
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_another_model_of_the_same_kind_loads_the_trace(model, device):
+    ids = IDS.to(device)
+    for traces in (1, 0):
+        torch.compiler.reset()
+        another = type(model)(copy.deepcopy(model.config)).to(device).eval()
+        with traced_frames() as traced:
+            assert_close(jit(another)(ids).logits, another(ids).logits)
+        assert len(traced) == traces
 
 
 @torch.no_grad()

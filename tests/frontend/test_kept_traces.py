@@ -1,6 +1,5 @@
 """A later process loads the traces of a jitted function, and calls of those mean what the plain calls mean."""
 
-import copy
 import logging
 
 import pytest
@@ -9,13 +8,11 @@ from kept_traces import new_program, traced_frames
 from torch import nn
 from torch.testing import assert_close
 
-import meshfuse
 from meshfuse import jit
 from meshfuse.frontend.calling import graph_key
 from meshfuse.support import cache
 
 pytestmark = pytest.mark.keeps_traces
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ON_A_GPU = [pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in (None, "reduce-overhead")]
 
 
@@ -237,18 +234,3 @@ def test_no_tensor_of_the_users_is_written():
     written = b"".join(path.read_bytes() for path, _ in cache.entries())
     for tensor in (x, outside, model.shift, model.weight):
         assert bytes(tensor.detach().flatten()[:2].view(torch.uint8).tolist()) not in written
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_hugging_face_model_starts_warm(device):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=50
-    )
-    ids = torch.tensor([[1, 5, 3, 9]], device=device)
-    for expected in (1, 0):
-        torch.compiler.reset()
-        model = transformers.LlamaForCausalLM(copy.deepcopy(config)).to(device).eval()
-        with traced_frames() as traced, torch.no_grad():
-            assert_close(meshfuse.jit(model)(ids).logits, model(ids).logits)
-        assert len(traced) == expected
