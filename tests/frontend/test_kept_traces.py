@@ -167,7 +167,7 @@ def test_a_loaded_trace_serves_arguments_that_overlap(start):
     source = """
     def update(x, y):
         x.add_(1)
-        return torch.cond(y.sum() > 0, torch.relu, torch.neg, (y,)) if len(x) > 9 else F.relu(y[1:]) * 2
+        return torch.utils.checkpoint.checkpoint(lambda y: F.relu(y[1:]) * 2, y, use_reentrant=False)
 
     def run(jit):
         function, x = jit(update), torch.randn(4)

@@ -42,7 +42,10 @@ _MODULES_OF_VALUES = ("typing", "typing_extensions", "datetime", "decimal", "fra
 _CONTAINERS: tuple[Any, ...] = (tuple, list, set, frozenset, dict, types.MappingProxyType, type({}.keys()))
 # Notes that are written when they are first asked for, or that hold an address or a count.
 _PASSING_MEMBERS = frozenset(
-    ("__slotnames__", "__annotations__", "_abc_impl", "_torchdynamo_wrapper_id", "_autograd_function_id")
+    (
+        *("__slotnames__", "__annotations__", "_abc_impl"),
+        *("__dynamo_disable", "_torchdynamo_wrapper_id", "_autograd_function_id"),
+    )
 )
 # A longer list or dictionary may be a whole data set. What a trace reads of one has guards of its own.
 _MOST_HELD_ITEMS = 256
