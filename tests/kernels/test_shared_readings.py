@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, device_of, generating_for, on_targets
+from harness import GPU, check, device_of, generating_for, on_targets
 
 import meshfuse
 
@@ -113,3 +113,14 @@ def test_a_sum_stays_whole_if_the_narrower_one_is_many_calls_away():
 
     report = check("cpu", function, whole_numbers(70, 3, 64), whole_numbers(64, 64), exact=True)
     assert len(report.kernels) == len(report.library_calls)  # one after each, and none to finish the first sum
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_a_row_in_odd_runs_is_still_read_in_vectors(target):
+    def function(x, bias):
+        return F.batch_norm(x, None, None, training=True), (x[:, 0] + bias).abs().sum()
+
+    report = check(target, function, whole_numbers(33, 3, 143), whole_numbers(143))
+    assert all(
+        kernel.schedule.startswith("rows in registers") and "then" in kernel.schedule for kernel in report.kernels
+    )

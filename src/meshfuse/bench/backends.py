@@ -12,6 +12,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "": {"dynamic": False},
     "-dynamic": {"dynamic": True},
     "-graphs": {"dynamic": False, "mode": "reduce-overhead"},
+    "-tuned": {"dynamic": False, "mode": "max-autotune-no-cudagraphs"},
 }
 _TORCH_COMPILE = {
     compiler + suffix: (compiler, settings)
@@ -29,7 +30,8 @@ def add_argument(parser: argparse.ArgumentParser, default: Sequence[str]) -> Non
         default=list(default),
         metavar="NAME",
         help=f"any of {', '.join(NAMES)}. `meshfuse` is the torch.compile backend and `jit` is meshfuse.jit; "
-        f"-dynamic makes sizes symbolic and -graphs replays CUDA graphs (default: {' '.join(default)})",
+        f"-dynamic makes sizes symbolic, -graphs replays CUDA graphs and -tuned measures schedules "
+        f"(default: {' '.join(default)})",
     )
 
 

@@ -9,7 +9,7 @@ from meshfuse.kernel.split import split_rows
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of
-from meshfuse.targets.cuda.machine import WARP, Gpu
+from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     COLUMN_STATE_BYTES,
@@ -127,7 +127,9 @@ def _in_loops(
     pieces = filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
     pieces = scaled(pieces, factors.pieces) if may_split else pieces
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
-    unroll = unroll_for(first, lanes) * (2 if is_heavy and (pieces > 1 or kept) and lanes > 2 else 1)
+    unroll = unroll_for(first, lanes)
+    if is_heavy and (pieces > 1 or kept) and lanes > 2:
+        unroll *= 4 if 2 * lanes * loaded_bytes(first) <= VECTOR_BYTES else 2
     schedule, tuned = Columns(lanes, scaled(unroll, factors.unroll), across, down), ("across", "down")
     if pieces == 1 and not kept and is_heavy and may_split and lanes > 2 and factors == _Factors(lanes=factors.lanes):
         return _in_loops(planner, gpu, kernel, plan, may_split, _Factors(lanes=factors.lanes / 2))

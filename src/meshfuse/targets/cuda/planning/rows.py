@@ -59,6 +59,9 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
     def held_in_shared_memory(schedule: Rows) -> Plan:
         return plan.then(merged, schedule, ("team", "items", "cluster") if gpu.has_clusters else ("team", "items"))
 
+    if may_split and _has_many_odd_runs(kernel, plan):
+        split = split_rows(merge_passes(kernel), 1, kernel.reduced[:-1], plan.prefix)
+        yield planner.after_pieces(split, next(candidates(planner, gpu, split.partial, plan, may_split=False)))
     if staged := _staged(kernel):
         yield plan.then(kernel, staged)
     if held := in_registers(gpu, kernel, plan):
@@ -77,6 +80,14 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
         variations.append(map(held_in_registers, _in_a_clusters_registers(gpu, kernel, plan)))
     others = _others_read_again(planner, gpu, merged, plan, may_split)
     yield from alternating(*variations) if shared else alternating(*variations, others)
+
+
+def _has_many_odd_runs(kernel: Kernel, plan: Plan) -> bool:
+    """Whether a long row lies in runs that are not whole vectors. Taken as rows of their own, they can be peeled."""
+    run, widest = kernel.axes[-1].extent, widest_lanes(kernel)
+    is_odd = isinstance(run, int) and run >= SHORTEST_PEELED_ROW * widest and 4 * dividing(widest, run) <= widest
+    is_long = plan.extent(kernel.reduced) > LARGEST_TEAM * in_flight(1)
+    return len(kernel.reduced) > 1 and is_odd and is_long and not kernel.prefixes
 
 
 def _is_busy(kernel: Kernel) -> bool:
