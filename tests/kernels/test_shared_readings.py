@@ -124,3 +124,12 @@ def test_a_row_in_odd_runs_is_still_read_in_vectors(target):
     assert all(
         kernel.schedule.startswith("rows in registers") and "then" in kernel.schedule for kernel in report.kernels
     )
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_columns_of_odd_rows_are_summed_after_a_map(target):
+    def function(x, scale):
+        return x * scale, (x * scale).sum(0)
+
+    (kernel,) = check(target, function, whole_numbers(40, 301), whole_numbers(40, 1), exact=True).kernels
+    assert kernel.schedule.startswith("a map")

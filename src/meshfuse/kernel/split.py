@@ -116,13 +116,28 @@ def separate_columns(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch
     """
     last_stage = max(reduction.stage for reduction in kernel.row_reductions)
     saved = _per_row_inputs(kernel, kernel.column_stores, last_stage, prefix)
-    results = [store for store in kernel.element_stores if store.mask is TRUE and not looked_up_in(store.offset)]
-    choices = (reading(kernel, kernel.column_stores, [*known, *saved]) for known in (results, []))
+    choices = (reading(kernel, kernel.column_stores, [*known, *saved]) for known in (_readable(kernel), []))
     columns = min(choices, key=lambda choice: sum(map(footprint, choice.loads)))
     saved = [store for store in saved if store.buffer in columns.buffers]
     rows = kernel.with_stores([*kernel.element_stores, *kernel.row_stores, *saved])
     scratch = tuple((store.buffer, extent_of(kernel.parallel)) for store in saved)
     return [coalesce(rows), coalesce(columns)], scratch
+
+
+@functools.lru_cache(maxsize=256)
+def store_first(kernel: Kernel) -> list[Kernel] | None:
+    """A map that makes the kernel's elements, and its reductions from those, if they need nothing else."""
+    if not kernel.element_stores or any(store.stage for store in kernel.element_stores):
+        return None
+    totals = reading(kernel, kernel.row_stores, _readable(kernel))
+    if not totals.stores or not {load.buffer for load in totals.loads} <= {store.buffer for store in kernel.stores}:
+        return None
+    return [coalesce(kernel.with_stores(kernel.element_stores)), coalesce(totals)]
+
+
+def _readable(kernel: Kernel) -> list[Store]:
+    """The stores whose every value a later launch finds in its place."""
+    return [store for store in kernel.element_stores if store.mask is TRUE and not looked_up_in(store.offset)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from meshfuse.kernel.scalars import Rewriter
 from meshfuse.targets.plan import Plan
 
 _SHORT_RUN = 128  # elements that do not keep a warp, or a few vectors, busy
+LONG_RUN = 256  # elements, which keep a block busy even one to a thread
 _MANY_RUNS = 16  # enough to repay a second launch
 _MANY_COLUMNS = 1 << 16  # which fill a machine with no second launch
 _RUNS_TO_WIDEN = 4 * _MANY_RUNS  # the same, where the only gain is whole vectors
@@ -38,6 +39,9 @@ def widened_columns(kernel: Kernel, plan: Plan, lanes: int) -> tuple[Kernel, tup
     if factor == 1 or kernel.axes[-2] != down or not is_multiple(down.extent, factor):
         return kernel, ()
     is_dense = all(stride_along(access, down) == inner.extent for access in kernel.dominant_accesses)
+    # A value for each row would have to be looked up for each lane.
+    if plan.size(inner.extent) >= LONG_RUN and any(down in load.axes and inner not in load.axes for load in kernel.loads):
+        return kernel, ()
     has_half_vectors = factor == 2 and plan.extent(kernel.parallel) >= _MANY_COLUMNS
     if not is_dense or has_half_vectors or plan.size(down.extent) < factor * _RUNS_TO_WIDEN:
         return kernel, ()

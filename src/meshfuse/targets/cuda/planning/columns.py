@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
-from meshfuse.kernel.split import split_rows
+from meshfuse.kernel.split import split_rows, store_first
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
 from meshfuse.loops.row_passes import merge_passes, passes_of
@@ -24,7 +24,7 @@ from meshfuse.targets.cuda.planning.measures import (
 from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Columns
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner, alternating, scaled
-from meshfuse.targets.splitting import widened_columns
+from meshfuse.targets.splitting import LONG_RUN, widened_columns
 
 HELD_BYTES = 128  # of a column, per thread, in registers
 MOST_HELD = 32  # positions per thread, each of which is written out in the code
@@ -64,6 +64,8 @@ _VARIATIONS = (
 
 
 def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+    if may_split and _has_long_odd_rows(kernel) and (parts := store_first(kernel)):
+        yield planner.in_turn(parts, (), plan)
     if schedule := _in_registers(gpu, kernel):
         yield plan.then(kernel, schedule)
     merged = merge_passes(kernel)
@@ -79,6 +81,12 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
         (plan.then(kernel, schedule) for schedule in held if schedule),
         (_in_loops(planner, gpu, merged, plan, may_split, factors) for factors in variations),
     )
+
+
+def _has_long_odd_rows(kernel: Kernel) -> bool:
+    """A map takes those in whole vectors, and columns cannot."""
+    run = _contiguous_columns(kernel)
+    return isinstance(run, int) and run >= LONG_RUN and run % 2 == 1
 
 
 def _in_registers(gpu: Gpu, kernel: Kernel, most_lanes: int | None = None) -> Columns | None:
