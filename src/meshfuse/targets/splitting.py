@@ -40,7 +40,9 @@ def widened_columns(kernel: Kernel, plan: Plan, lanes: int) -> tuple[Kernel, tup
         return kernel, ()
     is_dense = all(stride_along(access, down) == inner.extent for access in kernel.dominant_accesses)
     # A value for each row would have to be looked up for each lane.
-    if plan.size(inner.extent) >= LONG_RUN and any(down in load.axes and inner not in load.axes for load in kernel.loads):
+    if plan.size(inner.extent) >= LONG_RUN and any(
+        down in load.axes and inner not in load.axes for load in kernel.loads
+    ):
         return kernel, ()
     has_half_vectors = factor == 2 and plan.extent(kernel.parallel) >= _MANY_COLUMNS
     if not is_dense or has_half_vectors or plan.size(down.extent) < factor * _RUNS_TO_WIDEN:
