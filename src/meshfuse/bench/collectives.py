@@ -90,7 +90,7 @@ _COLLECTIVES: dict[str, tuple[Callable[[list[Tensor], int], _Trial], Callable[[i
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("collective", nargs="?", choices=list(_COLLECTIVES), default="all_reduce")
+    add("collective", nargs="?", choices=list(_COLLECTIVES), default="all_reduce", help="default: all_reduce")
     add("-b", "--minbytes", type=_size, default="4K", help="the first size, such as 8, 4K or 1M (default: 4K)")
     add("-e", "--maxbytes", type=_size, default="16M", help="the largest size (default: 16M)")
     steps = parser.add_mutually_exclusive_group()
@@ -98,10 +98,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps.add_argument("-i", "--stepbytes", type=_size, help="add this to sizes instead")
     add("-n", "--iters", type=_at_least(1), default=20, help="timed calls for each size (default: 20)")
     add("-w", "--warmup_iters", type=_at_least(0), default=5, help="untimed calls before them (default: 5)")
-    add("-d", "--datatype", type=lambda name: _NCCL_DTYPE_NAMES.get(name, name), choices=_DTYPES, default="float32")
+    add(
+        "-d",
+        "--datatype",
+        type=lambda name: _NCCL_DTYPE_NAMES.get(name, name),
+        choices=_DTYPES,
+        default="float32",
+        help="default: float32",
+    )
     add("--ranks", type=_at_least(1), default=2, help="ranks to start, unless a launcher did (default: 2)")
-    add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--backend", nargs="+", choices=(BACKEND, "gloo", "nccl", "mpi"), default=[BACKEND], help="one table for each")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    add(
+        "--backend",
+        nargs="+",
+        choices=(BACKEND, "gloo", "nccl", "mpi"),
+        default=[BACKEND],
+        help=f"the backends to time, each in a table of its own (default: {BACKEND})",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

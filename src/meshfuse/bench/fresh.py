@@ -93,10 +93,15 @@ def bytes_over_the_floors(workload: Workload, make: Inputs) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kernels.add_arguments(parser, peers=["inductor"])
-    parser.add_argument("--seed", type=int, default=0, help="another one gives other programs (default: 0)")
+    parser.add_argument("--seed", type=int, default=0, help="the seed that programs are drawn from (default: 0)")
     parser.add_argument("--count", type=positive_integer, default=40, help="how many programs (default: 40)")
     parser.add_argument("--show", action="store_true", help="print the programs, and run nothing")
-    parser.add_argument("--bytes", action="store_true", help="rank them by bytes moved over the floor's; needs no GPU")
+    parser.add_argument(
+        "--bytes",
+        action="store_true",
+        help="time nothing, and rank the programs by the bytes that their kernels move, "
+        "as a multiple of the bytes of their inputs and results; needs no GPU",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

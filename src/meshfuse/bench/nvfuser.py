@@ -23,7 +23,7 @@ _CALLS_IN_A_SAMPLE = 20  # few enough that most samples are over before another 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if there is a GPU")
-    parser.add_argument("--samples", type=positive_integer, default=300, help="of 20 calls each (default: 300)")
+    parser.add_argument("--samples", type=positive_integer, default=300, help="runs of 20 calls to time (default: 300)")
     parser.set_defaults(backends=["jit"])
 
 

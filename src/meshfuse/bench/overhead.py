@@ -19,7 +19,7 @@ _MODULES = 24
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, ["eager", "inductor", "meshfuse", "jit"])
-    parser.add_argument("--samples", type=positive_integer, default=50, help="of 100 calls each (default: 50)")
+    parser.add_argument("--samples", type=positive_integer, default=50, help="runs of 100 calls to time (default: 50)")
 
 
 def _add_relu(x: Tensor, y: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ _MOST_ERROR = 1e-4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
-    add("--samples", type=positive_integer, default=30, help="turns for each way of running (default: 30)")
+    add("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="the steps to time (default: all)")
+    add("--samples", type=positive_integer, default=30, help="times to measure each variant (default: 30)")
     add("--ranks", type=int, choices=(2, 4), default=2, help="ranks to start, unless a launcher did (default: 2)")
 
 

@@ -10,23 +10,27 @@ import meshfuse
 # Each module has `run(options)`, and `add_arguments(parser)` if it takes any. Some load the whole compiler, so only
 # the chosen one is imported.
 COMMANDS = {
-    "demo": ("cli.demo", "compile a transformer block, check it against eager, and time it"),
-    "doctor": ("cli.doctor", "print versions, devices, transports and the cache, and run a kernel on each device"),
-    "nvfuser": ("nvfuser.script", "run a Python script whose imports of nvFuser get meshfuse"),
-    "cache clear": ("cli.clear_cache", "remove every compiled kernel and graph from the disk cache"),
-    "bench kernels": ("bench.kernels", "time fused kernels against a copy, eager and Inductor"),
-    "bench fresh": ("bench.fresh", "time programs that are drawn from a seed, so that nobody tuned for them"),
-    "bench sweep": ("bench.sweep", "time reductions over row lengths, axes and layouts"),
-    "bench irregular": ("bench.irregular", "time scans, selection, scatters and windows"),
+    "demo": ("cli.demo", "compile a transformer block, check it against eager PyTorch, and time both"),
+    "doctor": ("cli.doctor", "print what is installed, and check that a generated kernel runs on each device"),
+    "nvfuser": ("nvfuser.script", "run a Python script that was written for nvFuser, with meshfuse in its place"),
+    "cache clear": ("cli.clear_cache", "remove every compiled kernel, graph and trace from the disk cache"),
+    "bench kernels": ("bench.kernels", "time memory-bound parts of real models against a copy, eager and Inductor"),
+    "bench fresh": ("bench.fresh", "time random programs, drawn from a seed, that the compiler was not tuned for"),
+    "bench sweep": ("bench.sweep", "time reductions over many row lengths, axes and memory layouts"),
+    "bench irregular": ("bench.irregular", "time ops such as cumsum, topk, index_add and pooling"),
     "bench products": ("bench.products", "time large matmuls with the ops around them"),
-    "bench compile": ("bench.compile_time", "time cold and warm starts, and our passes"),
-    "bench overhead": ("bench.overhead", "time the host's part in a small call"),
-    "bench models": ("bench.models", "time whole steps of models, and measure their memory"),
-    "bench decode": ("bench.decode", "time one decoding step of a Llama, with plain, int8 and int4 weights"),
-    "bench chart": ("bench.chart", "draw a benchmark's JSON as an SVG"),
-    "bench collectives": ("bench.collectives", "time and check collectives"),
-    "bench parallel": ("bench.parallel", "time sharded steps against DTensor, FSDP2 and 1F1B, and what `stream` gains"),
-    "bench nvfuser": ("bench.nvfuser", "time the host's part in a repeated `execute`, beside a `jit` call"),
+    "bench compile": ("bench.compile_time", "time a model's first step, with empty and with filled caches"),
+    "bench overhead": ("bench.overhead", "time the fixed cost of a compiled call, on tiny tensors"),
+    "bench models": ("bench.models", "time whole steps of models, and on a GPU measure their memory"),
+    "bench decode": ("bench.decode", "time a Llama generating one token, with plain, int8 and int4 weights"),
+    "bench chart": ("bench.chart", "draw the file that a benchmark wrote with --json as an SVG chart"),
+    "bench collectives": ("bench.collectives", "time a collective, such as all_reduce, at many sizes, and check it"),
+    "bench parallel": ("bench.parallel", "time sharded steps on CPU ranks against PyTorch's own parallelism"),
+    "bench nvfuser": ("bench.nvfuser", "time the fixed cost of FusionDefinition.execute against that of a jit call"),
+}
+GROUPS = {
+    "cache": "manage the disk cache of compiled code, which later processes load instead of compiling",
+    "bench": "measure meshfuse's speed on this machine, against PyTorch's own ways of running the same code",
 }
 
 
@@ -37,8 +41,8 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     for words, (module_name, summary) in COMMANDS.items():
         group, _, name = words.rpartition(" ")
         if group not in groups:
-            members = ", ".join(other.split()[1] for other in COMMANDS if other.startswith(f"{group} "))
-            groups[group] = groups[""].add_parser(group, help=members).add_subparsers(required=True, metavar="command")
+            group_parser = groups[""].add_parser(group, help=GROUPS[group], description=GROUPS[group])
+            groups[group] = group_parser.add_subparsers(required=True, metavar="command")
         subparser = groups[group].add_parser(name, help=summary, description=summary)
         if words.split() == list(arguments[: len(words.split())]):
             module = importlib.import_module(f"meshfuse.{module_name}")
