@@ -5,9 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import manual
 import pytest
 import torch.distributed as dist
-from collectives.launchers import LAUNCHERS, ROOT, run_python
+from collectives.launchers import LAUNCHERS, run_python
 from ranks import on_ranks
 
 import meshfuse
@@ -39,7 +40,7 @@ def test_the_manuals_example_runs_and_joins_again(name):
     size, launcher = LAUNCHERS[name]
     if name == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL)[1]
+    example = "\n".join(manual.examples("collectives.md"))
     checks = "assert meshfuse.init() == mesh and dist.get_backend() == 'meshfuse'\n"
     leave = "dist.barrier(); dist.destroy_process_group(); del mesh\n"
     assert run_python((example + checks + leave) * 2, launcher).count(f"[{size}.0, {size}.0]") == 2 * size

@@ -1,6 +1,6 @@
 import re
-from pathlib import Path
 
+import manual
 import pytest
 import torch
 import torch.nn.functional as F
@@ -379,9 +379,7 @@ def test_malformed_annotations(annotate, message):
 
 @on_ranks(2, 2)
 def test_the_examples_in_the_manual(world):
-    page = Path(__file__).parents[2] / "docs" / "nvfuser.md"
-    namespace = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), namespace)
+    namespace = manual.run("nvfuser.md")
     assert namespace["fd"].fec.get_output_shardings()[0].mesh.size == 2
 
 

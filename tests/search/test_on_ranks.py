@@ -1,9 +1,8 @@
 """A plan on real ranks: its losses, and its predictions against what happens."""
 
 import copy
-import re
-from pathlib import Path
 
+import manual
 import torch
 import torch.nn.functional as F
 from harness import report_and_result
@@ -15,8 +14,6 @@ from torch.profiler import ProfilerActivity, profile
 
 import meshfuse as mf
 from meshfuse.search import solve
-
-PAGE = Path(__file__).parents[2] / "docs" / "planning.md"
 
 
 class Tied(nn.Module):
@@ -75,6 +72,6 @@ def test_under_a_limit_it_trains_with_the_traffic_and_memory_that_it_predicts(wo
 
 @on_ranks(most=2)
 def test_the_manual(world):
-    *blocks, _for_one_process = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text())
+    *blocks, _run_in_test_search = manual.examples("planning.md")
     assert any("assert" in block for block in blocks)
-    exec(compile("\n".join(blocks), "planning.md", "exec"), {"__name__": "example"})
+    manual.run("planning.md", blocks)

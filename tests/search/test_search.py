@@ -3,8 +3,8 @@
 import itertools
 import math
 import re
-from pathlib import Path
 
+import manual
 import pytest
 import torch
 from torch import nn
@@ -18,8 +18,6 @@ from meshfuse.search import solve
 from meshfuse.search.estimate import Estimator
 from meshfuse.search.forecast import forecast
 from meshfuse.search.problem import FULLY_SHARDED
-
-PAGE = Path(__file__).parents[2] / "docs" / "planning.md"
 
 
 def mlp(width, hidden):
@@ -94,8 +92,7 @@ def test_descent_finds_what_enumeration_does(mesh, monkeypatch, count, batch):
 
 def test_an_8b_llama_for_64_ranks_is_no_worse_than_plans_by_hand(become, problems):
     pytest.importorskip("transformers")
-    example = {}
-    exec(re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text())[-1], example)
+    example = manual.run("planning.md", manual.examples("planning.md")[-1:])
     plan, model, (posed,) = example["plan"], example["model"], problems
     assert sum(parameter.numel() for parameter in model.parameters()) > 8e9
     assert all(parameter.is_meta for parameter in model.parameters()) and len(model.model.layers) == 32

@@ -1,12 +1,13 @@
 """The examples, and the code in the manual."""
 
-import re
 import runpy
 from pathlib import Path
 
+import manual
 import pytest
 import torch
 from ranks import on_ranks
+from torch.distributed.tensor import DTensor
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,8 +40,16 @@ def test_llama_trains_on_a_square_mesh(world):
     train_llama(world.mesh(2, 2))
 
 
+SCRIPTS_FOR_RANKS = [
+    pytest.param(page, script, id=page)
+    for page in manual.PAGES
+    for script in manual.scripts(page)
+    if page not in manual.OWN_TESTS and any(map(manual.joins_a_job, script))
+]
+
+
 @on_ranks(most=2)
-def test_the_manual(world):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "sharding.md").read_text(), re.DOTALL)
-    assert any("assert" in block for block in blocks)
-    exec(compile("\n".join(blocks), "sharding.md", "exec"), {"__name__": "example"})
+@pytest.mark.parametrize(("page", "script"), SCRIPTS_FOR_RANKS)
+def test_the_manual(world, page, script):
+    names = manual.run(page, script)
+    assert any(value.device_mesh.size() == world.size for value in names.values() if isinstance(value, DTensor))

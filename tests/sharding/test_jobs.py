@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
-import re
 import shutil
 import tempfile
-from pathlib import Path
 
+import manual
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,8 +18,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import meshfuse as mf
-
-MANUAL = Path(__file__).parents[2] / "docs" / "jobs.md"
 
 
 class Block(nn.Module):
@@ -153,12 +150,9 @@ def in_one_folder(world):
 @on_ranks(most=2, devices=["cpu", "cuda"], seconds=400)
 def test_the_manual_trains_resumes_and_generates(world):
     transformers = pytest.importorskip("transformers")
-    page = {"__name__": "example"}
     with in_one_folder(world):
         with compilations() as made:
-            exec(
-                compile("\n".join(re.findall(r"(?s)```python\n(.*?)```", MANUAL.read_text())), "jobs.md", "exec"), page
-            )
+            page = manual.run("jobs.md")
         dist.barrier()
         saved = transformers.LlamaForCausalLM.from_pretrained("trained").to(page["mesh"].device_type)
     assert all(each.backward is None for each in made)

@@ -1,6 +1,4 @@
-import re
-from pathlib import Path
-
+import manual
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
@@ -9,13 +7,10 @@ from torch.distributed.tensor import DTensor
 
 from meshfuse.bench import parallel, parallel_steps
 
-PAGE = Path(__file__).parents[2] / "docs/streams.md"
-
 
 @on_ranks(2, 2, backends=["meshfuse"], devices=["cpu", "cuda"])
 def test_the_manuals_examples_run(world, programs):
-    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
-    exec(compile("\n".join(examples), PAGE.name, "exec"), {"__name__": "example"})
+    manual.run("streams.md")
     outlines = [outline(loop) for program in programs for loop in loops(program)]
     assert ["mm", "kernel", "mm", "start all_reduce", "wait"] in outlines
 
