@@ -74,6 +74,8 @@ CHANGES = {
     "one of torch's functions": "<|patch(F, 'relu', lambda x, inplace: 2)>\nf = nn.ReLU()",
     "what one of torch's functions calls": "<|patch(torch, 'relu', torch.neg)>\ndef f(x): return F.relu(x)",
     "a method of Tensor": "<|patch(torch.Tensor, 'relu', torch.Tensor.neg)>\ndef f(x): return x.relu()",
+    "an operator of Tensor": "<|patch(torch.Tensor, '__neg__', torch.Tensor.abs)>\ndef f(x): return -x",
+    "a name that torch lacked": "<|patch(torch, 'new', 1, raising=False)>\ndef f(x): return hasattr(torch, 'new')",
     "a constant in the graph": "L = [<1.0|2.0>]\ndef f(x): return torch.tensor(L)",
     "a dtype": "X = torch.ones(2, dtype=torch.<float32|int32>)\ndef f(x): return X.is_floating_point()",
     "a shape": "X = torch.ones(<2|3>)\ndef f(x): return len(X)",

@@ -78,18 +78,21 @@ def callee_facts(callees: Iterable[Any]) -> list[Any] | None:
     reached = list(callees)
     seen = set(map(id, reached))
     for callee in reached:
+        inner = []
         if not isinstance(callee, types.FunctionType):
             if not _is_native(callee):
                 return None
             facts.append(getattr(callee, "__name__", None))
+            inner = _methods_behind(callee)
         elif callee.__code__.co_filename.startswith(_TORCH_FOLDER):
             facts.append(code_facts(callee.__code__))
-            for inner in _may_call(callee):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    reached.append(inner)
+            inner = _may_call(callee)
         elif not is_platform_code(callee.__code__):
             return None
+        for each in inner:
+            if id(each) not in seen:
+                seen.add(id(each))
+                reached.append(each)
     return facts
 
 
@@ -97,6 +100,14 @@ def _is_native(callee: Any) -> bool:
     if isinstance(callee, types.MethodType):
         return False
     return type(callee).__module__.partition(".")[0] in ("builtins", "torch")
+
+
+def _methods_behind(callee: Any) -> list[Any]:
+    """Those of Tensor that one of Python's operators calls."""
+    if getattr(callee, "__module__", None) != "_operator":
+        return []
+    name = callee.__name__.rstrip("_")
+    return [getattr(torch.Tensor, method, None) for method in (f"__{name}__", f"__r{name}__")]
 
 
 def _may_call(function: types.FunctionType) -> list[Any]:

@@ -79,8 +79,6 @@ class Descriptions:
             return kind.__name__, self.number(value), len(value)
         if isinstance(value, _CONTAINERS):
             return self._once(kind), _attribute_names(value)
-        if isinstance(value, types.ModuleType):
-            return self._once(value), _attribute_names(value)
         if isinstance(value, torch.Tensor) or not _is_plain_object(value):
             return self.held(value)
         return self.held(value), _attribute_names(value)
@@ -273,13 +271,7 @@ def _name_of(member: Any) -> str:
 def _attribute_names(value: Any) -> list[str] | None:
     """Dynamo does not always guard that an attribute is absent, or that none hides a method."""
     attributes = getattr(value, "__dict__", None)
-    if attributes is None:
-        return None
-    if not isinstance(value, types.ModuleType):
-        return sorted(map(str, attributes))
-    if _is_a_library(value.__name__):
-        return None  # it may add names as they are first used
-    return sorted(name for name, each in attributes.items() if name[:2] != "__" and type(each) is not types.ModuleType)
+    return None if attributes is None else sorted(map(str, attributes))
 
 
 def _is_a_library(module: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import importlib.metadata
 import importlib.util
 import threading
@@ -13,10 +14,11 @@ from unittest import mock
 
 import torch
 from torch._dynamo import convert_frame
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import functions, nn_module
+from torch._dynamo.variables import PythonModuleVariable, functions, nn_module
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard, GuardsSet, Source
 
@@ -71,6 +73,13 @@ class WatchedTrace:
         self.reads.append(builder.source)
         if value is importlib.util.find_spec or value is importlib.metadata.version:  # Dynamo calls them as it traces
             self.obstacles.append("it asks which packages are installed")
+
+    def _note_question(self, module: PythonModuleVariable, tracer: Any, name: str) -> None:
+        """Dynamo does not always guard whether a Python module has an attribute."""
+        if module.source is None:
+            self.obstacles.append(f"it asks whether a module has `{name}`")
+        else:
+            self.reads.append(Guard(module.source, functools.partial(GuardBuilder.HASATTR, attr=name)))
 
     def _note_global(self, output: OutputGraph, name: str, value: Any) -> None:
         self.installed[name] = value
@@ -132,6 +141,7 @@ def watching(trace: WatchedTrace) -> Iterator[None]:
         with (
             before(GuardsSet, "add", trace._note_guard),
             before(VariableBuilder, "__call__", trace._note_read),
+            before(PythonModuleVariable, "call_obj_hasattr", trace._note_question),
             before(OutputGraph, "install_global_unsafe", trace._note_global),
             before(OutputGraph, "install_builtins_dict_in_fglobals", trace._note_attempt),
             before(convert_frame, "CheckFunctionManager", trace._note_guards),
