@@ -479,10 +479,11 @@ def test_objects_may_hold_tensors(programs):
     assert box.x.tolist() == [2] and programs[0].runs == 1
 
 
-def test_double_backward_is_a_clear_error():
+@pytest.mark.parametrize("compiler", [jit, torch.compile(backend=meshfuse.backend)], ids=["jit", "torch.compile"])
+def test_double_backward_is_a_clear_error(compiler):
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(MeshfuseError, match="double backward"):
-        torch.autograd.grad(jit(lambda x: x.exp().sum())(x), x, create_graph=True)
+        torch.autograd.grad(compiler(lambda x: x.exp().sum())(x), x, create_graph=True)
 
 
 def test_backward_may_be_called_inside():

@@ -141,8 +141,8 @@ def _whole_and_streamed(
 ) -> dict[str, Step]:
     compiled = meshfuse.jit(function)
     return {
-        f"whole{label}": lambda: compiled(*arguments, 1),
-        f"{chunks} chunks{label}": lambda: compiled(*arguments, chunks),
+        f"chunks=1{label}": lambda: compiled(*arguments, 1),
+        f"chunks={chunks}{label}": lambda: compiled(*arguments, chunks),
     }
 
 

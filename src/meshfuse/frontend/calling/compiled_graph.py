@@ -117,7 +117,7 @@ def _never_built(_args: list[Any]) -> list[Any]:
 def reject_double_backward() -> None:
     if torch.is_grad_enabled():
         raise MeshfuseError(
-            "meshfuse.jit does not support double backward (create_graph=True). "
+            "meshfuse does not support double backward (create_graph=True). "
             "Call the function under `with meshfuse.disabled():` where you need it."
         )
 
@@ -125,10 +125,7 @@ def reject_double_backward() -> None:
 class CompiledBackward:
     """A backward graph. It may never be needed, so a failure to compile it is kept until it is."""
 
-    def __init__(
-        self, module: fx.GraphModule, replay: ReplayPlan | None, build: bool, reject_double: bool, autotune: bool
-    ) -> None:
-        self._reject_double = reject_double
+    def __init__(self, module: fx.GraphModule, replay: ReplayPlan | None, build: bool, autotune: bool) -> None:
         self._is_built = False
         self._graph: CompiledGraph | InternalError
         try:
@@ -170,8 +167,7 @@ class CompiledBackward:
         return self.graph().report()
 
     def run(self, args: list[Any]) -> list[Any]:
-        if self._reject_double:
-            reject_double_backward()
+        reject_double_backward()
         graph = self.graph()
         if not self._is_built:
             graph.wait()

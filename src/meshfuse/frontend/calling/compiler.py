@@ -21,7 +21,6 @@ class Settings:
     cuda_graphs: bool = False
     autotune: bool = False
     build: bool = True
-    reject_double_backward: bool = False
     interpret: bool = False  # the off switch of a sharded function
 
 
@@ -80,8 +79,6 @@ class Compiler:
             for position in self.donated:
                 placeholders[position].meta["is_donated"] = True
         settings = self.settings
-        self.backward = CompiledBackward(
-            module, replay, settings.build, settings.reject_double_backward, settings.autotune
-        )
+        self.backward = CompiledBackward(module, replay, settings.build, settings.autotune)
         # `loss.backward()` may be called where Dynamo is watching, and it must not trace our generated code.
         return boxed(untraced(self.backward.run))

@@ -36,9 +36,7 @@ def jit(fn_or_module: Any = None, *, mode: str | None = None) -> Any:
     A call has the results and the effects of the plain call. What cannot be traced runs in Python.
     For a module, the result is a module of the same class that shares all of the original's state.
     """
-    settings = Settings(
-        cuda_graphs=wants_cuda_graphs(mode), autotune=wants_autotuning(mode), reject_double_backward=True
-    )
+    settings = Settings(cuda_graphs=wants_cuda_graphs(mode), autotune=wants_autotuning(mode))
     if fn_or_module is None:
         return functools.partial(jit, mode=mode)
     if not callable(fn_or_module):

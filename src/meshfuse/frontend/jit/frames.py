@@ -6,7 +6,6 @@ eager raises its own error if the call is at fault, and the functions that it ca
 
 import contextlib
 import functools
-import logging
 import threading
 import traceback
 import warnings
@@ -25,7 +24,13 @@ from meshfuse.frontend.jit.kept import store
 from meshfuse.frontend.mesh.meshes import sharding_error
 from meshfuse.frontend.mesh.recording import Recording, recording
 from meshfuse.frontend.tracing import dynamo
-from meshfuse.frontend.tracing.patches import dtensors_shown_as, jit_patches, scalar_indices_stay_unread, whole_steps
+from meshfuse.frontend.tracing.patches import (
+    dtensors_shown_as,
+    jit_patches,
+    printing_is_skipped,
+    scalar_indices_stay_unread,
+    whole_steps,
+)
 from meshfuse.report import Report
 from meshfuse.runtime.profiling import as_one_event
 from meshfuse.support import progress
@@ -254,9 +259,8 @@ class _Explainer(_Tracer):
         return module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        logging_functions = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
         try:
-            with dynamo.config.patch(ignore_logging_functions=logging_functions):
+            with printing_is_skipped():
                 self._trace(*args, **kwargs)
         except MeshfuseError:
             raise

@@ -6,8 +6,10 @@ A patch lasts for one trace and acts only in the thread that traces.
 import contextlib
 import functools
 import inspect
+import logging
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -67,6 +69,17 @@ def jit_patches() -> Iterator[None]:
         _globals_are_the_functions_own(),
         _sizes_from_data(),
         _truncated_normals_draw_once(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def printing_is_skipped() -> Iterator[None]:
+    """Torch 2.11 logs an error whenever it writes its settings down while these functions are among them."""
+    functions = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
+    with (
+        torch._dynamo.config.patch(ignore_logging_functions=functions),
+        _patched(dynamo_utils, "_get_dynamo_config_for_logging", lambda: None),
     ):
         yield
 
