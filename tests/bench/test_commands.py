@@ -171,3 +171,39 @@ def test_gpu_check_goes_on_after_a_failure_and_reports_it(tmp_path):
     assert "tests: FAILED" in process.stdout and "sweep: passed" in process.stdout
     log = (tmp_path / "the figures" / "gpu-check.log").read_text()
     assert f"python -m meshfuse bench sweep --json {tmp_path}/the figures/sweep.json a b\n" in log
+
+
+def test_fresh_programs_follow_their_seed(capsys):
+    def shown(seed):
+        assert main(["bench", "fresh", "--show", "--seed", str(seed), "--count", "5"]) == 0
+        return capsys.readouterr().out
+
+    assert shown(1) == shown(1) != shown(2) and shown(1).count("def program(") == 5
+
+
+@on_devices
+def test_fresh(bench, target):
+    figures, _ = bench(f"fresh --device {target} {SMALL} --only 2_* 6_* --backends eager meshfuse")
+    assert len(figures["rows"]) == 2
+    assert all(row["meshfuse"]["error"] < 1e-5 for row in figures["rows"].values())
+
+
+def test_fresh_programs_are_ranked_by_their_bytes(capsys):
+    assert main(["bench", "fresh", "--bytes", "--shrink", "4096", "--only", "18_*"]) == 0
+    assert capsys.readouterr().out.split() == ["1.00", "18_capped_entropy_train", "1.00", "geomean"]
+
+
+def test_several_benchmarks_share_a_chart(tmp_path):
+    def saved(benchmark, speedups):
+        rows = {
+            f"<{n}>": {"inductor": {"seconds": speedup}, "jit": {"seconds": 1}} for n, speedup in enumerate(speedups)
+        }
+        document = {"benchmark": benchmark, "machine": {"device": "a GPU", "torch": "2"}, "rows": rows}
+        (tmp_path / benchmark).write_text(json.dumps(document))
+        return str(tmp_path / benchmark)
+
+    chart = tmp_path / "chart.svg"
+    assert main(["bench", "chart", saved("models", [1.5]), saved("fresh", [0.5, 8] * 4), str(chart)]) == 0
+    assert {"<0>", "1.50x", "0.50x", "2.00x", "8.00x"} <= {
+        text.strip() for text in ElementTree.parse(chart).getroot().itertext()
+    }
