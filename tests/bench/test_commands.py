@@ -183,9 +183,8 @@ def test_fresh_programs_follow_their_seed(capsys):
 
 @on_devices
 def test_fresh(bench, target):
-    figures, _ = bench(f"fresh --device {target} {SMALL} --only 2_* 6_* --backends eager meshfuse")
-    assert len(figures["rows"]) == 2
-    assert all(row["meshfuse"]["error"] < 1e-5 for row in figures["rows"].values())
+    figures, _ = bench(f"fresh --device {target} {SMALL} --count 44 --only 43_* --backends eager meshfuse")
+    assert 0 < figures["rows"]["43_biased_soft_train"]["meshfuse"]["error"] < 1e-5
 
 
 def test_fresh_programs_are_ranked_by_their_bytes(capsys):
