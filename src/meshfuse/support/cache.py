@@ -77,19 +77,22 @@ class Shelf:
 
     def __init__(self, key: str) -> None:
         self._paths = [_path(f"entry {number}", key) for number in range(ENTRIES_PER_SHELF)]
+        self._free: list[Path] = []  # found empty or damaged
 
     def __iter__(self) -> Iterator[tuple[Path, bytes]]:
         """Each entry with its place, most recently used first."""
         for path in sorted(self._paths, key=_last_use, reverse=True):
             if (payload := _read(path)) is not None:
                 yield path, payload
+            else:
+                self._free.append(path)
 
     def mark_used(self, place: Path) -> None:
         _mark_used(place)
 
     def add(self, payload: bytes) -> None:
         """On a full shelf, it takes the place of the least recently used."""
-        _keep(min(self._paths, key=_last_use), payload)
+        _keep(self._free.pop(0) if self._free else min(self._paths, key=_last_use), payload)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
