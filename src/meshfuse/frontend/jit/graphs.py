@@ -28,7 +28,7 @@ def compile_captured(module: fx.GraphModule, inputs: Sequence[Any], settings: Se
     spent = whole_step.detach_spent_results(module)
     run, keep = _compile(module, inputs, settings)
     if keep and (trace := watched_trace()):
-        trace.graph = keep(spent)
+        trace.keep_graph(partial(keep, spent))
     return whole_step.with_spent_results(run, spent)
 
 
@@ -43,15 +43,16 @@ def _compile(
         recompile_in_another_job()
         compilation = _compile_on_mesh(module, inputs, settings)
         run = mesh_runner(compilation, with_held_tensors(module, inputs))
-        return lambda *args: run(with_held_tensors(module, args)), partial(keep_for_mesh, module, compilation)
+        return (lambda *args: run(with_held_tensors(module, args))), partial(keep_for_mesh, module, compilation)
     if settings.interpret:
         tighten_guards(module)
         return module.forward, None
     results = module.graph.output_node().args
     with warm_start.noting_programs() as programs:
         compiled = backend.compile_captured(module, inputs, settings)
-    has_deferred_slices = module.graph.output_node().args != results
-    return compiled, partial(keep_for_device, module, programs[0]) if programs and not has_deferred_slices else None
+    if not programs or module.graph.output_node().args != results:  # as when slices are taken after the graph has run
+        return compiled, None
+    return compiled, partial(keep_for_device, module, programs[0])
 
 
 def explain_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> Report:

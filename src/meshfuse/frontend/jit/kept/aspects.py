@@ -66,7 +66,7 @@ def looked_at_by(guard: Guard) -> tuple[Source, Aspect]:
     if isinstance(guard.create_fn, functools.partial):
         return source, Aspect(name, (guard.create_fn.keywords["attr"],))
     # In torch 2.11 the guard is on the attribute, and not on its owner.
-    attribute = source.base if isinstance(source, NNModuleSource) else source
+    attribute: Any = source.base if isinstance(source, NNModuleSource) else source
     return attribute.base, Aspect(name, (attribute.member,))
 
 

@@ -66,6 +66,12 @@ class WatchedTrace:
     graph: "KeptGraph | None" = None
     guards_state: Any = None
 
+    def keep_graph(self, kept: Callable[[], "KeptGraph | None"]) -> None:
+        try:
+            self.graph = kept()
+        except Exception as failure:  # pickling raises errors of many kinds, and the call does not need it
+            self.obstacles.append(f"its programs cannot be written: {failure!r}")
+
     def _note_guard(self, guards: GuardsSet, guard: Guard, **options: Any) -> None:
         self.reads.append(guard)
 
