@@ -100,7 +100,8 @@ def test_decode(bench, target, monkeypatch):
 
 def test_compile(bench):
     figures, _ = bench("compile --device cpu --only bert* passes --layers 1 --depths 2 --backends meshfuse")
-    assert figures["rows"]["bert_inference"]["meshfuse"].keys() == {"cold_seconds", "warm_seconds"}
+    seconds = figures["rows"]["bert_inference"]["meshfuse"]
+    assert seconds.keys() == {"cold_seconds", "warm_seconds", "cold_call_seconds", "warm_call_seconds"}
     [passes] = figures["passes"]
     assert passes["layers"] == 2 and passes["aten_nodes"] > 100
 

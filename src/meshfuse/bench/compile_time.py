@@ -1,9 +1,9 @@
 """`meshfuse bench compile`: how long a model's first step takes, each time in a new process.
 
 A cold start has every disk cache empty, and a warm start follows it with the same caches. Both count importing the
-compiler, tracing, compiling and the step itself, which is all that eager's figure is. When warm, torch.compile
-still traces, and `jit` does not. The workload `passes` times meshfuse's own part on Llamas of growing depth, without
-PyTorch's tracing or the native compiler.
+compiler, tracing, compiling and the step itself. The columns "c. call" and "w. call" are the same two without the
+imports that come before the first call. When warm, torch.compile still traces, and `jit` does not. The workload
+`passes` times meshfuse's own part on Llamas of growing depth, without PyTorch's tracing or the native compiler.
 """
 
 import argparse
@@ -18,7 +18,11 @@ from meshfuse.bench.options import add_common_arguments, chosen_device, chosen_n
 from meshfuse.bench.results import Column, Figures, Results, Row
 from meshfuse.bench.steps import MODELS, add_layers_argument
 
-_COLUMNS = (Column("cold_seconds", "cold s", "{:.2f}".format), Column("warm_seconds", "warm s", "{:.2f}".format))
+_STARTS = ("cold", "warm")
+_COLUMNS = (
+    *(Column(f"{start}_seconds", f"{start} s", "{:.2f}".format) for start in _STARTS),
+    *(Column(f"{start}_call_seconds", f"{start[0]}. call", "{:.2f}".format) for start in _STARTS),
+)
 _PASSES = "passes"
 
 
@@ -35,17 +39,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _first_step_in_new_process(**arguments: object) -> float:
+def _first_step_in_new_process(**arguments: object) -> list[float]:
     command = [sys.executable, "-m", "meshfuse.bench.first_step", json.dumps(arguments)]
     child = subprocess.run(command, capture_output=True, text=True)
     if child.returncode:
         raise RuntimeError(f"the process exited with status {child.returncode}:\n{child.stderr}")
-    return float(child.stdout.splitlines()[-1])
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def _cold_and_warm(**arguments: object) -> Figures:
+    figures: Figures = {}
     with empty_caches():
-        return {column.key: _first_step_in_new_process(**arguments) for column in _COLUMNS}
+        for start in _STARTS:
+            imports, call = _first_step_in_new_process(**arguments)
+            figures |= {f"{start}_seconds": imports + call, f"{start}_call_seconds": call}
+    return figures
 
 
 def _measure_passes(device: torch.device, depths: list[int], results: Results) -> None:
