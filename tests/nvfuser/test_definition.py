@@ -357,7 +357,7 @@ def test_the_older_modules_helpers():
 
 def test_the_instance_norm_of_contrib(device):
     layers = nvfuser.contrib.nn.InstanceNorm1dNVFuser, torch.nn.InstanceNorm1d
-    ours, torchs = (layer(3, affine=True, track_running_stats=True) for layer in layers)
+    ours, torchs = (layer(3, affine=True, track_running_stats=True).to(device) for layer in layers)
     x = torch.randn(2, 3, 9, device=device)
     with torch.no_grad():
         torch.testing.assert_close((ours(x), ours.state_dict()), (torchs(x), torchs.state_dict()))
