@@ -51,8 +51,9 @@ def test_another_model_of_the_same_kind_loads_the_trace(model, device):
     for traces in (1, 0):
         torch.compiler.reset()
         another = type(model)(copy.deepcopy(model.config)).to(device).eval()
+        expected = another(ids).logits  # first: a process's first attention on a GPU reorders PyTorch's kernels
         with traced_frames() as traced:
-            assert_close(jit(another)(ids).logits, another(ids).logits)
+            assert_close(jit(another)(ids).logits, expected)
         assert len(traced) == traces
 
 

@@ -20,7 +20,7 @@ from meshfuse.streams.spread import Operations, is_inner, microbatched
 
 def _does_nothing(node: Node, inputs: list[Node]) -> bool:
     """An annotation hides its operand's layout, so a collective may have asked for a copy that it does not need."""
-    if isinstance(node.op, Store) and not node.op.distinct:
+    if isinstance(node.op, Store) and inputs and not node.op.distinct:
         return is_dense(node) and is_dense(inputs[0])
     return isinstance(node.op, Stream)
 
