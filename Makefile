@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WITH_TOOLS := $(INSTALLED)-dev
 
-.PHONY: demo tools test newest test-newest lint format
+.PHONY: demo tools test test-slow newest test-newest lint format
 
 demo: $(INSTALLED)
 	$(BIN)/meshfuse demo
@@ -15,11 +15,14 @@ demo: $(INSTALLED)
 tools: $(WITH_TOOLS)
 
 # Idle OpenMP threads must not spin on the cores of the other test processes.
-test test-newest: export OMP_WAIT_POLICY := passive
+test test-slow test-newest: export OMP_WAIT_POLICY := passive
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: tools
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: tools
+	$(BIN)/python $(PYTEST) -m slow
 
 newest: tools
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest

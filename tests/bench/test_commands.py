@@ -52,6 +52,7 @@ def test_kernels(bench, target, capsys):
     assert "speed, meshfuse over eager" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @on_devices
 def test_irregular(bench, target):
     figures, _ = bench(f"irregular --device {target} {SMALL} --only likely_words edge_softmax pick_train")

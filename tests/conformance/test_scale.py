@@ -13,6 +13,7 @@ PAST_32_BITS = 2**31 + 4099
 ON_REQUEST = pytest.mark.skipif("HUGE_TENSORS" not in os.environ, reason="takes 7 GB; set HUGE_TENSORS=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "size"), [(chain, 1200), (wide_cat, 200), (nested_cats, 60)])
 def test_twice_the_program_takes_twice_the_work(program, size):
     assert calls_to_compile(program, size) < 2.4 * calls_to_compile(program, size // 2)
@@ -46,6 +47,7 @@ def test_a_hundred_thousand_calls_leak_nothing(target):
     assert blocks < 1000 and nbytes < 1_000_000  # the smallest allocation, if lost in each call, would be 3 MB
 
 
+@pytest.mark.slow
 @on_devices
 def test_shapes_without_end_leak_nothing(target):
     """Launch plans are remembered for a bounded number of shapes, so only growth past that many is a leak."""

@@ -150,7 +150,7 @@ def test_the_backward_pass_quotes_the_forward_line():
     report = meshfuse.explain(program, matrix().requires_grad_(), torch.randn(128, 16))
     backward = str(report).partition("\nBackward: ")[2]
     assert backward == str(report.backward)
-    assert f"{at(program, 2)}  z = y.softmax(-1) @ weight  [_softmax_backward_data]" in backward
+    assert f"{at(program, 2)}  z = y.softmax(-1) @ weight  [_softmax, _softmax_backward_data]" in backward
 
 
 def test_a_program_with_no_steps():

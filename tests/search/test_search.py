@@ -90,6 +90,7 @@ def test_descent_finds_what_enumeration_does(mesh, monkeypatch, count, batch):
     assert solve.solve(posed, memory=least).forecast.memory <= least
 
 
+@pytest.mark.slow
 def test_an_8b_llama_for_64_ranks_is_no_worse_than_plans_by_hand(become, problems):
     pytest.importorskip("transformers")
     example = manual.run("planning.md", manual.examples("planning.md")[-1:])

@@ -35,6 +35,7 @@ def test_each_job_on_a_gpu(world, job):
     train_llama(world.mesh(1, 2), job)
 
 
+@pytest.mark.slow
 @on_ranks(least=4, most=4, seconds=300)
 def test_llama_trains_on_a_square_mesh(world):
     train_llama(world.mesh(2, 2))

@@ -58,6 +58,7 @@ def check_steps(model, reference, loss_of, x, chunks, placed=None):
     return report
 
 
+@pytest.mark.slow
 @on_ranks(most=2)
 def test_one_activation_goes_forward_and_one_gradient_back(world):
     model, _ = llama_in_stages(world)
@@ -75,6 +76,7 @@ def test_a_whole_step_runs_one_forward_one_backward(world):
     assert kinds(report) == ["send_recv"] * (4 if 0 < world.rank < world.size - 1 else 2)
 
 
+@pytest.mark.slow
 @on_ranks(most=2)
 def test_chunks_that_return_to_a_stage_go_one_at_a_time(world):
     model, reference = llama_in_stages(world, is_tied=True)

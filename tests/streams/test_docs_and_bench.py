@@ -1,4 +1,5 @@
 import manual
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
@@ -15,6 +16,7 @@ def test_the_manuals_examples_run(world, programs):
     assert ["mm", "kernel", "mm", "start all_reduce", "wait"] in outlines
 
 
+@pytest.mark.slow
 @on_ranks(2, 2, backends=["meshfuse"])
 def test_the_benchmarks_decode_step_fuses_every_all_reduce(world, programs):
     workload = parallel_steps.decode(dict.fromkeys(["Gloo", "SHM"], world.mesh()))
