@@ -116,16 +116,18 @@ def _widened(function):
     return run
 
 
-def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, **tolerances):
+def check(target, function, *args, exact=False, fallbacks=(), in_float64=False, eager_on=None, **tolerances):
     """Compare results, strides, updated arguments and gradients with eager's, and return the report.
 
-    With `in_float64`, eager computes in float64 and rounds its results to the first argument's dtype.
+    With `in_float64`, eager computes in float64 and rounds its results to the first argument's dtype. `eager_on` names
+    another device for eager than the target's.
     """
     device = device_of(target)
     with generating_for(target):
         report, actual = report_and_shared_result(lambda jitted: _run(jitted, args, device), function, args, device)
-    expected = _run(_widened(function) if in_float64 else function, args, device)
-    torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances))
+    expected = _run(_widened(function) if in_float64 else function, args, eager_on or device)
+    tolerances = {"rtol": 0, "atol": 0} if exact else tolerances
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=eager_on is None, **tolerances)
     for ours, eagers in zip(actual[0], expected[0]):
         if isinstance(eagers, torch.Tensor) and eagers.numel():
             dims = [dim for dim, extent in enumerate(eagers.shape) if extent > 1]

@@ -47,7 +47,8 @@ def schedules(report):
 
 
 def check_products(target, function, *arguments, kernels=1, **tolerances):
-    report = check(target, function, *arguments, exact=not tolerances, **tolerances)
+    """Eager runs on the CPU, because racecheck crashes in the library's 16-bit matmuls."""
+    report = check(target, function, *arguments, exact=not tolerances, eager_on="cpu", **tolerances)
     assert report.library_calls == [] and not (report.backward and report.backward.library_calls)
     assert len(schedules(report)) == kernels, schedules(report)
     assert any("large product" in schedule for schedule in schedules(report))
@@ -226,7 +227,7 @@ def test_an_odd_vocabulary_needs_no_copies(target, always, monkeypatch):
         return F.cross_entropy(F.linear(x, weight).float(), labels, reduction="sum")
 
     operands = *trained(small(136, 72) / 4, small(203, 72) / 4), torch.arange(136)
-    report = check(target, function, *operands, atol=0.01, rtol=0.02)
+    report = check(target, function, *operands, eager_on="cpu", atol=0.01, rtol=0.02)
     products = [schedule for schedule in schedules(report) if "large product" in schedule]
     assert len(products) == 3 and not any("then" in schedule for schedule in products)
     assert not any("copy" in kernel.name for kernel in report.kernels + report.backward.kernels)
@@ -265,8 +266,9 @@ def test_symbolic_sizes_share_one_trace(target, always, monkeypatch):
     jitted = torch.compile(function, backend=meshfuse.backend, dynamic=True)
     with generating_for(target), compilations() as made:
         for rows, columns, depth in [(130, 136, 72), (300, 77, 131), (129, 200, 80)]:
-            operands = [x.to(device_of(target)) for x in (small(rows, depth), small(columns, depth), small(columns))]
-            torch.testing.assert_close(jitted(*operands), function(*operands), rtol=0, atol=0)
+            operands = small(rows, depth), small(columns, depth), small(columns)
+            results = jitted(*(x.to(device_of(target)) for x in operands))
+            torch.testing.assert_close(results, function(*operands), rtol=0, atol=0, check_device=False)
         (compilation,) = made
         assert compilation.forward.report().library_calls == []
 

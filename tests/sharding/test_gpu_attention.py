@@ -4,6 +4,7 @@ import pytest
 import torch
 from sharded_programs import global_graphs
 
+import meshfuse
 from meshfuse.graph.ops.attention import Attention
 from meshfuse.graph.ops.collective import Team, collective_of
 from meshfuse.pipeline import compile_graph
@@ -53,3 +54,14 @@ def test_a_sharded_sequence_takes_two_calls_for_each_stripe(kernel):
         assert keys == [16, 16, 16, 48, 16, 80, 16, 112]
         assert [call.op.is_causal for call in calls] == [True, False] * 4
         assert len(compile_graph(graph, installed_target, build=False).report().library_calls) == len(calls)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_whole_step_may_stream_beside_attention(kernel):
+    def step(x, weight):
+        heads = (meshfuse.stream(x, 1, 2) @ weight).view(2, 32, 4, 16).transpose(1, 2)
+        KERNELS[kernel](heads, heads, heads)[0].sum().backward()
+
+    x, weight = torch.randn(2, 32, 8, dtype=torch.bfloat16), torch.randn(8, 64, dtype=torch.bfloat16)
+    report = meshfuse.explain(step, x, weight.requires_grad_())
+    assert sum("attention" in name for name in report.library_calls) == 2
