@@ -35,6 +35,7 @@ def _growth(device, warm_up, work):
     return [after - earlier for earlier, after in zip(before, _memory_in_use(device))]
 
 
+@pytest.mark.slow
 @on_devices
 def test_a_hundred_thousand_calls_leak_nothing(target):
     compiled, x = meshfuse.jit(lambda x: (x.softmax(1) @ x).relu()), torch.rand(8, 8, device=target)

@@ -24,6 +24,7 @@ def test_ranks_are_processes_with_parameters_and_fixtures(world, scale, tmp_path
     assert tmp_path.is_dir()
 
 
+@pytest.mark.slow
 def test_trouble_on_one_rank_is_reported_and_spares_later_tests(tmp_path):
     report = tmp_path / "report.xml"
     cases = Path(__file__).with_name("trial_cases.py")

@@ -3,6 +3,7 @@
 import copy
 
 import manual
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import report_and_result
@@ -45,6 +46,7 @@ def update(optimizer, loss):
     return whole(loss).item()
 
 
+@pytest.mark.slow
 @on_ranks(most=2)
 def test_under_a_limit_it_trains_with_the_traffic_and_memory_that_it_predicts(world, monkeypatch):
     monkeypatch.setattr(solve, "_NODES_TO_DESCEND", 0)  # a short search will do

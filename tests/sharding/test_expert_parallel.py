@@ -71,6 +71,7 @@ def test_one_trace_serves_any_routing_even_if_a_rank_gets_no_tokens(world):
         assert_holds(placed[3].grad, plain[3].grad)
 
 
+@pytest.mark.slow
 @on_ranks(most=2)
 def test_a_hugging_face_mixture_trains_with_its_experts_sharded(world):
     torch.manual_seed(0)

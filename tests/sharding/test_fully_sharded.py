@@ -58,6 +58,7 @@ def test_small_parameters_share_buckets_and_weights_are_gathered_just_ahead(worl
     assert len(re.findall(r"all_gather_\d+\.start", report.host_program)) >= 4  # and are waited for later
 
 
+@pytest.mark.slow
 @on_ranks(most=2, devices=["cpu", "cuda"])
 def test_a_whole_step_gathers_again_for_its_backward(world, monkeypatch):
     monkeypatch.setattr(schedule, "_SMALLEST_BUCKET", 0)
