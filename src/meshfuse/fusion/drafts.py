@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from meshfuse.fusion.steps import Step
-from meshfuse.graph.ir import Node
+from meshfuse.graph.ir import Node, Store
 from meshfuse.kernel.ir import Kernel, together
 
 _MOST_MOVED = 4
@@ -56,7 +56,7 @@ def in_the_way(earlier: Draft, later: Draft) -> list[Draft] | None:
     """The few kernels between the two that the later one needs, in order, if they could run before the earlier one."""
     between = [need for need in later.needs if need.time > earlier.time]
     for step in between:
-        stays = step.kernel is None or any(getattr(node.op, "stays_late", False) for node in step.nodes)
+        stays = step.kernel is None or any(isinstance(node.op, Store) and node.op.stays_late for node in step.nodes)
         if stays or earlier in step.needs or len(between) > _MOST_MOVED:
             return None
         between += [need for need in step.needs if need.time > earlier.time and need not in between]

@@ -21,9 +21,9 @@ from meshfuse.kernel.ir import Kernel, extent_of, footprint
 from meshfuse.kernel.lower import Placed, lower_root
 from meshfuse.kernel.scalars import Buffer, Load
 from meshfuse.passes.large_products import Candidates
+from meshfuse.passes.nesting import MAX_CALLS_CROSSED
 
 _NEIGHBOURHOOD = 8  # how many earlier readers of a buffer are considered for a merge
-_MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging them lengthens their results' lives
 
 
 def fuse(graph: Graph, candidates: Candidates | None = None) -> Fusion:
@@ -184,7 +184,7 @@ class _Sweep:
             if source in self.producers:
                 producers.append(self.producers[source].current)
             recent = [reader.current for reader in self.readers[self._owner(source)][-_NEIGHBOURHOOD:]]
-            recent = [r for r in reversed(recent) if step.calls_before - r.calls_before <= _MAX_CALLS_CROSSED]
+            recent = [r for r in reversed(recent) if step.calls_before - r.calls_before <= MAX_CALLS_CROSSED]
             if 2 * footprint(load) > elements * load.dtype.itemsize:
                 neighbours += recent
             else:  # a dropout mask is made from a seed alone

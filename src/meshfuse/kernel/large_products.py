@@ -27,7 +27,7 @@ from meshfuse.kernel.split import Scratch, piece_axis
 from meshfuse.support.concurrency import cached_property
 
 _MOST_CONTRACTIONS = 2  # which share their left operand, as the two sides of a gate do
-_COPIED_PITCH = 64  # elements that each line of a copy is a multiple of
+LINE_ELEMENTS = 64  # a copy's rows start at multiples of this, since those that straddle cache lines are slow
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def copy_operands(product: LargeProduct, operands: Sequence[Operand], prefix: st
         if operand.is_transposed:
             outer, inner = inner, outer
         outer = (*(operand.batch if operand.strides[0] != 0 else ()), *outer)
-        pitch = ceil_div(extent_of(inner), _COPIED_PITCH) * _COPIED_PITCH
+        pitch = ceil_div(extent_of(inner), LINE_ELEMENTS) * LINE_ELEMENTS
         buffer = Buffer(f"{prefix}operand{number}", operand.load.dtype)
         store = Store(
             buffer, flat_position(outer) * pitch + flat_position(inner), operand.load, frozenset(outer + inner)

@@ -12,7 +12,7 @@ from meshfuse.graph.combiners import Simple
 from meshfuse.graph.ir import Compound, Graph, InMemory, Node, Pointwise, Reduce, Store
 from meshfuse.graph.symbolic import hint, product
 
-_MOST_CALLS_BETWEEN = 4  # two reductions that fusion may still join
+MAX_CALLS_CROSSED = 4  # by kernels that only share an input, since merging them lengthens their results' lives
 _LEAST_SHRINKING = 32  # times, by the first of the two, for its result to cost next to nothing
 
 
@@ -60,7 +60,7 @@ def _beside_narrower_ones(graph: Graph, preceding: dict[Node, Node]) -> dict[Nod
     for readers in _readers(graph).values():
         kinds = {(_signature(node), calls[node]): node for node in readers if _length(node) >= _LEAST_SHRINKING}
         for node in (node for node in readers if _signature(node) not in in_stages):
-            near = [other for other in kinds.values() if abs(calls[other] - calls[node]) <= _MOST_CALLS_BETWEEN]
+            near = [other for other in kinds.values() if abs(calls[other] - calls[node]) <= MAX_CALLS_CROSSED]
             narrower = [other for other in near if _is_within(other, node)]
             if narrowest := [each for each in narrower if not any(_is_within(other, each) for other in narrower)]:
                 inner.setdefault(node, _dims(max(narrowest, key=_length)))

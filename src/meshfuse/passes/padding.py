@@ -13,13 +13,13 @@ from meshfuse.graph.ir import Compound, Graph, Node, Result, Store, positions
 from meshfuse.graph.layout import dense_strides, layout_of, memory_order
 from meshfuse.graph.ops.matmul import Matmul
 from meshfuse.graph.symbolic import hint, is_multiple
+from meshfuse.kernel.large_products import LINE_ELEMENTS
 from meshfuse.passes.large_products import Candidates
 from meshfuse.targets.target import Targets
 
 _FEWEST_PRODUCTS = 10**9  # below which the launches of the copies cost more than is gained
 _PRODUCTS_PER_COPY = 300  # for each element that has to be copied
 _ALIGNED_ELEMENTS = 8
-_LINE_ELEMENTS = 64  # our products read rows that start anywhere else in a line of the cache far more slowly
 
 Padding = tuple[int, int, int]  # to add to m, k and n
 
@@ -63,7 +63,7 @@ def pad_matmuls(graph: Graph, targets: Targets, ours: Candidates) -> Graph:
             if node.inputs[0] in ours.results:
                 if not columns or needs_its_layout(node):
                     return None
-                strides = dense_strides((*node.shape[:-1], node.shape[-1] + -node.shape[-1] % _LINE_ELEMENTS))
+                strides = dense_strides((*node.shape[:-1], node.shape[-1] + -node.shape[-1] % LINE_ELEMENTS))
                 return builder.add(Result(strides, node.op.path), inputs, node.type)
             shape = (*node.shape[:-2], node.shape[-2] + rows, node.shape[-1] + columns)
             wide = builder.add(Result(dense_strides(shape), ()), inputs, replace(node.tensor_type, shape=shape))
@@ -104,7 +104,7 @@ def _to_align_rows(operand: Node) -> tuple[int, int]:
     extent = operand.shape[dim]
     if not isinstance(extent, int) or (layout and is_multiple(layout.strides[-3 - dim], _ALIGNED_ELEMENTS)):
         return 0, 0
-    return (-extent % _LINE_ELEMENTS, 0) if dim == -2 else (0, -extent % _LINE_ELEMENTS)
+    return (-extent % LINE_ELEMENTS, 0) if dim == -2 else (0, -extent % LINE_ELEMENTS)
 
 
 def _operand_paddings(call: Node, padding: Padding) -> list[tuple[int, int]]:

@@ -24,13 +24,13 @@ from meshfuse.graph.ir import (
 from meshfuse.graph.symbolic import Size
 
 
-def _is_not_empty(x: torch.Tensor) -> bool:
+def is_not_empty(x: torch.Tensor) -> bool:
     """Every index into an empty tensor is bad, and eager knows how to say so."""
     return x.dim() > 0 and not any(isinstance(extent, int) and extent == 0 for extent in x.shape)
 
 
 def can_look_up(x: torch.Tensor, index: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    return _is_not_empty(x) and index.dtype in (torch.int32, torch.int64)
+    return is_not_empty(x) and index.dtype in (torch.int32, torch.int64)
 
 
 def placed_at(index: Tensor, first_dim: int, shape: Shape) -> Tensor:
@@ -60,7 +60,7 @@ def accumulated(combiner: Simple, base: Tensor, at: Sequence[Size], values: Tens
 
 def one_in_each_line(base: Tensor, dim: int, values: Tensor, index: Tensor) -> Tensor:
     """Adds a value to each line of a constant along `dim`, where both have extent 1. As a map, this fuses."""
-    places = base.builder.iota(positions(base.shape)[dim], base.shape, base.device).to(torch.int64)
+    places = base.builder.iota(positions(base.shape)[dim], base.shape, base.device)
     start = base.slice(dim, 0, 1)
     sums = (start.widened() + values.to(base.dtype).widened()).to(base.dtype)
     return sums.expand(base.shape).where(places.equals(index.expand(base.shape)), base)

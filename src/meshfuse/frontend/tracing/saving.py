@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from meshfuse.frontend.aten.choose import device_of, example_of, has_rule, may_alias, mutates
+from meshfuse.frontend.aten.indexing import is_not_empty
 from meshfuse.frontend.aten.rules import RULES, aten
 from meshfuse.frontend.aten.seeded import is_random
 from meshfuse.frontend.torch_internals import OpOverload
@@ -76,8 +77,7 @@ def expose_statistics(joint: fx.Graph) -> None:
 
 def _can_rewrite(call: fx.Node, result: fx.Node) -> bool:
     x = example_of(call.args[0])
-    is_plain = x.dim() > 0 and all(not isinstance(size, int) or size > 0 for size in x.shape)
-    return is_plain and _is_generated(call) and str(x.stride()) == str(example_of(result).stride())
+    return is_not_empty(x) and _is_generated(call) and str(x.stride()) == str(example_of(result).stride())
 
 
 def _computes(node: fx.Node) -> bool:
