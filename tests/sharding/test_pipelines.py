@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import report_and_result
+from harness import compilations, report_and_result
 from on_mesh import assert_holds, kinds, place
 from ranks import on_ranks
 from torch import nn
@@ -133,3 +133,23 @@ def test_a_stage_holds_one_chunk_for_each_stage_from_it_on(lag, chunks):
 
     one_forward_one_backward(chunk, 14, chunks, lag)
     assert finished == list(range(chunks)) and max(most) == min(lag + 1, chunks)
+
+
+@on_ranks(most=2, devices=["cpu", "cuda"])
+def test_a_stage_has_one_device_on_every_rank(world):
+    layer = mf.distribute(nn.Linear(4, 4), DeviceMesh(world.device.type, [0]), {})
+    assert layer.weight.device == world.device and isinstance(layer.weight, nn.Parameter)
+    doubled, x = layer.weight.detach() * 2, torch.ones(4, device=world.device)  # torch puts rank 1's on the CPU
+    scaled = mf.jit(lambda weight: weight * x)
+    with compilations() as made:
+        results = [scaled(doubled), scaled(doubled)]
+    assert len(made) == 1
+    for result in results:
+        assert result.device == world.device and (world.rank or torch.equal(result.to_local(), doubled.to_local()))
+
+
+@on_ranks(most=2)
+def test_a_call_that_cannot_be_traced_names_the_cause(world):
+    layer = mf.distribute(nn.Linear(4, 4), world.mesh(), {})
+    with pytest.raises(mf.ShardingError, match="(?s)cannot trace this call.*same reduction dim"):
+        mf.jit(lambda x: x @ layer.weight)(torch.ones(2, 5))

@@ -175,15 +175,23 @@ def alias_of(x: torch.Tensor) -> torch.Tensor:
     return wrap_local(local_tensor(x), x._spec) if isinstance(x, DTensor) else x.detach()
 
 
+def as_parameter(x: DTensor, requires_grad: bool) -> nn.Parameter:
+    """`nn.Parameter(x)`, which would move it to the CPU on a rank outside its mesh."""
+    parameter: Any = alias_of(x).requires_grad_(requires_grad)
+    parameter._is_param = True
+    return parameter
+
+
 def plain_stand_in(x: DTensor, fixed_dims: Sequence[int]) -> torch.Tensor:
-    """A fake tensor of the whole shape. Dynamo traces it as a plain one, and makes its guard accept a DTensor."""
+    """A fake tensor of the whole shape, which Dynamo traces as a plain one."""
+    # On a rank outside the mesh, torch's own ops leave their results on the CPU.
+    device = x.device if x.is_meta or x.device_mesh.get_coordinate() is not None else x.device_mesh.device_type
     with plainly(), FakeTensorMode(), torch.inference_mode(False):
-        fake: Any = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        fake: Any = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
         fake.requires_grad_(x.requires_grad)
         if not x.is_leaf:
             with torch.enable_grad():
                 fake = torch._C._functions.DelayedError("this tensor only stands in for a DTensor", 1)(fake)
-    fake.pytype, fake.dispatch_keys = type(x), torch._C._dispatch_keys(x)
     fake._dynamo_static_indices = set(fixed_dims)
     fake._is_param = isinstance(x, nn.Parameter)
     return fake

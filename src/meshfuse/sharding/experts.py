@@ -22,7 +22,7 @@ _GROUPED: dict[object, tuple[str, str]] = {
     ("aten._grouped_mm.default", (2, 2, 1)): ("cr_", "e"),
     # What Hugging Face's models call in any dtype but bfloat16.
     ("transformers.grouped_mm_fallback.default", (2, 3, 1)): ("re_", "r"),
-    ("transformers.grouped_mm_fallback_backward.default", (2, 3, 1, 2)): ("re_r", "re"),
+    ("meshfuse.product_of_each_group.default", (2, 2, 1)): ("cr_", "e"),
 }
 
 

@@ -86,6 +86,10 @@ def _compiled(function: Function, settings: Settings) -> Function:
                 result = entry(*args, **kwargs)
             has_returned = True
             return result
+        except RuntimeError as error:
+            set_frame_callback(None)
+            frames.blame_failed_trace(error)
+            raise
         finally:
             set_frame_callback(None)
             if failed_frames:

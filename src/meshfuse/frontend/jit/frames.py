@@ -34,11 +34,13 @@ from meshfuse.frontend.tracing.patches import (
 from meshfuse.report import Report
 from meshfuse.runtime.profiling import as_one_event
 from meshfuse.support import progress
+from meshfuse.support.log import TRACE, logger
 
 ENTRY_NAME = "jit_entry_"
 _MOST_TRACES = 256
 # We raise none of these on purpose, so running the call in Python would hide a bug.
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError)
+_MIXED_WITH_DTENSORS = "mixed torch.Tensor and DTensor"
 
 _CONFIG: dict[str, Any] = {
     # Dynamo's shortcuts, each of which lets some change between calls go unseen.
@@ -105,7 +107,7 @@ class _Tracer:
 
     def __call__(self, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        if any(code is frame.f_code for code, _ in failed_frames.get(thread, ())):
+        if any(failed.code is frame.f_code for failed in failed_frames.get(thread, ())):
             return dynamo.run_in_python_once()
         if traces is None and _is_entry(frame) and dynamo.has_traces(frame.f_code):
             raise TracedMeanwhile
@@ -117,7 +119,8 @@ class _Tracer:
             if strategy := getattr(failure, "frame_exec_strategy", None):  # as after too many traces
                 return dynamo.ConvertFrameReturn(strategy)
             is_graph_break = isinstance(failure, dynamo.Unsupported | store.RunsInPython)
-            failed_frames.setdefault(thread, []).append((frame.f_code, None if is_graph_break else _cause(failure)))
+            failed = _FailedFrame(frame.f_code, _cause(failure), _line(failure), is_graph_break)
+            failed_frames.setdefault(thread, []).append(failed)
             return dynamo.run_in_python_once()
 
     @as_one_event()
@@ -132,13 +135,14 @@ class _Tracer:
                 return store.load_or_trace(frame, _is_entry(frame), frame_state, self._settings, trace)
 
     def _attempt_in_turn(self, names: lines.ArgumentNames, frame: Any, traces: Any, *args: Any, **kwargs: Any) -> Any:
-        attempt = _Attempt()
+        attempt, as_one_device = _Attempt(), None
         while True:
             recorded = Recording(names)
             try:
                 with _settings(attempt, recorded), self._steps(attempt, recorded, frame):
                     result = self._convert(frame, traces, *args, **kwargs)
             except Exception as failure:
+                logger.log(TRACE, "cannot trace %s with %s", frame.f_code.co_name, attempt, exc_info=True)
                 ours = recorded.error or _our_error_in(failure)
                 if recorded.calls_backward and not isinstance(ours, InternalError) and not self._whole:
                     attempt = replace(attempt, whole_step=False)
@@ -148,6 +152,10 @@ class _Tracer:
                 following = attempt.after_failure(failure, recorded, is_retrace=traces is not None)
                 if following is None and recorded.locations and not isinstance(failure, dynamo.Unsupported):
                     raise sharding_error(f"cannot trace this call: {_cause(failure)}", _line(failure)) from failure
+                if attempt.global_shapes:
+                    as_one_device = failure
+                elif following is None and as_one_device and _MIXED_WITH_DTENSORS in str(failure):
+                    raise as_one_device from None  # which says what is wrong with the function itself
                 if following is None:
                     raise
                 attempt = following
@@ -208,8 +216,25 @@ def _line(failure: Exception) -> str:
     return lines.user_line_in(stack) if stack else ""
 
 
-# Frames that could not be traced in a call that is still running, by thread, each with the cause if it is unusual.
-failed_frames: dict[int, list[tuple[CodeType, str | None]]] = {}
+@dataclass(frozen=True)
+class _FailedFrame:
+    code: CodeType
+    cause: str
+    line: str
+    is_graph_break: bool
+
+
+# Frames that could not be traced in a call that is still running, by thread.
+failed_frames: dict[int, list[_FailedFrame]] = {}
+
+
+def blame_failed_trace(error: RuntimeError) -> None:
+    """Raise why the call could not be traced, if `error` is only DTensor's refusal to run it op by op instead."""
+    failures = failed_frames.get(threading.get_ident())
+    if failures and "DTensor" in str(error) and not isinstance(error, MeshfuseError):
+        first = min(failures, key=lambda failed: failed.is_graph_break)
+        problem = f"cannot trace this call, and its DTensors cannot run it untraced: {first.cause}"
+        raise sharding_error(problem, first.line) from error
 
 
 def settle_failures(call_has_returned: bool) -> None:
@@ -217,9 +242,9 @@ def settle_failures(call_has_returned: bool) -> None:
     failures = failed_frames.pop(threading.get_ident(), [])
     if not call_has_returned:
         return
-    for code, _ in failures:
-        dynamo.never_trace(code)
-    for cause in dict.fromkeys(cause for _, cause in failures if cause):
+    for failed in failures:
+        dynamo.never_trace(failed.code)
+    for cause in dict.fromkeys(failed.cause for failed in failures if not failed.is_graph_break):
         warnings.warn(
             f"meshfuse.jit runs part of this call without fusion, as it cannot trace it: {cause}", stacklevel=3
         )

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from meshfuse.frontend.mesh.fully_sharded import FullyShard, note_gathered_axes
 from meshfuse.frontend.mesh.meshes import Location, sharding_error
 from meshfuse.frontend.mesh.styles import placement_in_style
+from meshfuse.frontend.torch_internals import as_parameter
 
 Module = TypeVar("Module", bound=nn.Module)
 Plan = Mapping[str, str | Sequence[Placement | FullyShard | str]]
@@ -49,7 +50,7 @@ def distribute(module: Module, mesh: DeviceMesh, plan: Plan) -> Module:
     # Everything is checked first, so that an error leaves the module as it was.
     locations = {parameter: _location(module, names[parameter], mesh, plan) for parameter in names}
     for parameter, location in locations.items():
-        distributed = nn.Parameter(_pieces(parameter.detach(), location), parameter.requires_grad)
+        distributed = as_parameter(_pieces(parameter.detach(), location), parameter.requires_grad)
         for name in names[parameter]:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, distributed)

@@ -6,7 +6,7 @@ from torch import fx
 from meshfuse.frontend.diagnostics.bugs import BugReporter
 from meshfuse.frontend.repairs.attention import densify_masks
 from meshfuse.frontend.repairs.scalar_indices import look_up_scalar_indices
-from meshfuse.frontend.repairs.stand_ins import STAND_INS
+from meshfuse.frontend.repairs.stand_ins import stand_in_for
 from meshfuse.frontend.repairs.windows import keep_memory_of_arguments
 from meshfuse.frontend.repairs.written_scalars import keep_writes_to_scalars
 
@@ -27,9 +27,9 @@ def _repair(module: fx.GraphModule) -> None:
 
 
 def _repair_calls(module: fx.GraphModule) -> None:
-    replaced = [call for call in module.graph.nodes if call.op == "call_function" and call.target in STAND_INS]
+    replaced = [call for call in module.graph.nodes if call.op == "call_function" and stand_in_for(call.target)]
     for call in replaced:
-        call.target = STAND_INS[call.target]
+        call.target = stand_in_for(call.target)
     for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
         _copy_results(module.get_submodule(call.all_input_nodes[0].target))  # type: ignore[arg-type]
     if replaced:

@@ -9,6 +9,7 @@ from torch.nn import _reduction, functional
 
 from meshfuse.frontend.aten.checks import checked
 from meshfuse.frontend.repairs.associative_scan import associative_scan
+from meshfuse.frontend.repairs.grouped_products import GROUPED_MATMUL, grouped_matmul
 from meshfuse.frontend.repairs.interpolation import interpolate
 from meshfuse.frontend.torch_internals import associative_scan_op, suggest_memory_format
 
@@ -51,7 +52,7 @@ def _adaptive_average(pool: Callable[..., Tensor], dims: int) -> Callable[..., T
     return adaptive_average
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+_STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.one_hot: one_hot,
     functional.multilabel_margin_loss: multilabel_margin_loss,
     functional.interpolate: interpolate,
@@ -59,3 +60,8 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.adaptive_avg_pool3d: _adaptive_average(functional.adaptive_avg_pool3d, 3),
     associative_scan_op: associative_scan,
 }
+
+
+def stand_in_for(function: Any) -> Callable[..., Any] | None:
+    """Another library's op is known by its name, since that library need not be loaded."""
+    return grouped_matmul if str(function) == GROUPED_MATMUL else _STAND_INS.get(function)

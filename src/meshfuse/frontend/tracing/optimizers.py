@@ -14,11 +14,12 @@ from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.adam import adam
 from torch.optim.optimizer import _get_value
 
-from meshfuse.frontend.torch_internals import plainly
+from meshfuse.frontend.torch_internals import alias_of, plainly
 from meshfuse.frontend.tracing.backward import backward_calls, follow, refuse
 
 
@@ -165,7 +166,7 @@ def _make_state(
         gradients = [parameter.grad for parameter in fresh]
         try:
             for parameter in fresh:
-                parameter.grad = parameter.detach()  # only its shape and its placement are used
+                parameter.grad = alias_of(parameter)  # only its shape and its placement are used
             init_group(optimizer, group | {"params": fresh}, *lists)
         finally:
             for parameter, gradient in zip(fresh, gradients):
@@ -178,7 +179,7 @@ def _settle(state: dict[str, Any], device: torch.device | None) -> None:
     """Move a parameter's state to the device, and let CUDA graphs update it where it is."""
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
-            if device and value.device != device:
+            if device and value.device != device and not isinstance(value, DTensor):
                 state[name] = value.to(device)
             torch._dynamo.mark_static_address(state[name], guard=False)
 

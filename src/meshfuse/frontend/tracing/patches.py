@@ -209,7 +209,14 @@ def dtensors_shown_as(stand_in: Callable[[DTensor, str], torch.Tensor]) -> conte
         if not isinstance(value, DTensor):
             return original(builder, value)
         install_guard(AttrSource(builder.source, "_spec").make_guard(GuardBuilder.DTENSOR_SPEC_MATCH))
-        return original(builder, stand_in(value, builder.source.name))
+        install = builder.install_guards
+
+        def install_without_examples(*guards: Any) -> Any:
+            """A guard then takes the DTensor that is there, and not its stand-in."""
+            return install(*(guard.func if isinstance(guard, functools.partial) else guard for guard in guards))
+
+        with mock.patch.object(builder, "install_guards", install_without_examples):
+            return original(builder, stand_in(value, builder.source.name))
 
     return _patched(VariableBuilder, "wrap_tensor", wrap_tensor)
 
