@@ -20,8 +20,9 @@ from meshfuse.loops.ir import Place, Value, Write
 from meshfuse.loops.points import Point
 from meshfuse.loops.positions import is_inside, moved_to
 from meshfuse.targets.cpu.code import CpuCode
+from meshfuse.targets.cpu.prefetching import prefetch
 from meshfuse.targets.cpu.schedules import FewQueries
-from meshfuse.targets.cpu.walks import Run, prefetch, tasks
+from meshfuse.targets.cpu.walks import Run, tasks
 
 
 def few_queries(code: CpuCode, kernel: Kernel, schedule: FewQueries) -> None:

@@ -86,12 +86,10 @@ class CpuCode(Code):
             return maths.philox(*operands)
         if source.is_floating_point and primitive in maths.OF_FLOATS:
             return maths.OF_FLOATS[primitive](*operands)
+        if source == torch.float32 and primitive is P.exp and operands[0].lanes == 16 == self.lanes:
+            return maths.scaled_exp(operands[0], self._scale)
         if source == torch.float32 and primitive in maths.OF_FLOAT32:
             return maths.OF_FLOAT32[primitive](*operands)
-        if source == torch.float32 and primitive is P.exp:
-            return maths.exp(
-                operands[0], self._scale if operands[0].lanes == 16 == self.lanes else maths.scale_in_two_steps
-            )
         return None
 
     def _scale(self, value: Value, exponent: Value) -> Value:

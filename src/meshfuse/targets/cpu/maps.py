@@ -7,8 +7,9 @@ from meshfuse.graph.symbolic import Axis, ceil_div
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.loops.tiles import emit_tile
 from meshfuse.targets.cpu.code import CpuCode
+from meshfuse.targets.cpu.prefetching import RUN_PREFETCH, prefetch
 from meshfuse.targets.cpu.schedules import CHUNK, Map, Tiles
-from meshfuse.targets.cpu.walks import RUN_PREFETCH, Run, prefetch, tasks
+from meshfuse.targets.cpu.walks import Run, tasks
 
 _TILE_BLOCK = (16, 8)  # tiles across and along a block that stays in the cache
 _TILE_PREFETCH = 64  # bytes; the processor does not follow so many short lines

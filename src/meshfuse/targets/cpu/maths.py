@@ -11,11 +11,16 @@ from meshfuse.loops.ir import Value
 
 # ln 2 in two parts, the first short enough that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+# Adding this rounds to a whole number n, and leaves the exponent field of 2**n in the lowest bits.
+_ROUNDS_TO_EXPONENT = 1.5 * 2**23 + 127
 
 
-def exp(x: Value, scale: Callable[[Value, Value], Value]) -> Value:
-    """`scale(a, n)` is a * 2**n."""
-    x = x.map(P.minimum, 89)
+def exp(x: Value) -> Value:
+    return scaled_exp(x.map(P.minimum, 89), _scale_in_two_steps)
+
+
+def scaled_exp(x: Value, scale: Callable[[Value, Value], Value]) -> Value:
+    """`scale(a, n)` is a * 2**n. If it is infinite for an infinite n, even where a is NaN, x may be of any size."""
     exponent = (x * (1 / math.log(2))).map(P.round_even)
     rest = exponent.map(P.fma, -_LN2_LOW, exponent.map(P.fma, -_LN2_HIGH, x))
     mantissa = rest.polynomial(1, 1, 0.49999994, 0.166665211, 0.0416683853, 0.00836873427, 0.00138148002)
@@ -23,7 +28,7 @@ def exp(x: Value, scale: Callable[[Value, Value], Value]) -> Value:
     return scale(mantissa.unless(x < -104, 0), exponent)
 
 
-def scale_in_two_steps(value: Value, exponent: Value) -> Value:
+def _scale_in_two_steps(value: Value, exponent: Value) -> Value:
     """2**n itself may be out of range where the product is not."""
     whole = exponent.map(P.maximum, -150).to(torch.int32)
     for part in (whole >> 1, whole - (whole >> 1)):
@@ -46,12 +51,14 @@ def log(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size, square = abs(x), x * x
-    near = (size * square).map(
-        P.fma, square.polynomial(-0.333332837, 0.133314908, -0.0537434965, 0.0206505861, -0.0057170447), size
-    )
-    far = 1 - 2 / ((size + size).map(P.exp) + 1)
-    return near.where(size < 0.625, far).map(P.copysign, x)
+    """As h / (h + 1), where h is half of expm1(2|x|). Beyond 10 the result rounds to 1."""
+    size = abs(x).map(P.minimum, 10)
+    biased = size.map(P.fma, 2 / math.log(2), _ROUNDS_TO_EXPONENT)
+    power = (biased.bits_as(torch.int32) << 23).bits_as(torch.float32)
+    rest = (biased - _ROUNDS_TO_EXPONENT).map(P.fma, -math.log(2) / 2, size)
+    curve = rest.polynomial(0.99999994, 0.66666174, 0.333337605, 0.133864224, 0.044424072)
+    half = power.map(P.fma, (rest * rest).map(P.fma, curve, rest), power.map(P.fma, 0.5, -0.5))
+    return (half / (half + 1)).map(P.copysign, x)
 
 
 def erf(x: Value) -> Value:
@@ -80,11 +87,12 @@ def philox(seed: Value, counter: Value, word: Value) -> Value:
 
 
 #: For every float dtype. x86's own maximum drops a NaN in one of its operands, which the second step restores.
+#: Were that step to pick `b` itself, LLVM would merge the two into three slower instructions.
 OF_FLOATS: dict[Primitive, Callable[..., Value]] = {
-    P.maximum: lambda a, b: a.unless(b > a, b).unless(b.is_nan(), b),
-    P.minimum: lambda a, b: a.unless(b < a, b).unless(b.is_nan(), b),
+    P.maximum: lambda a, b: a.unless(b > a, b).unless(b.is_nan(), b + b),
+    P.minimum: lambda a, b: a.unless(b < a, b).unless(b.is_nan(), b + b),
     P.rsqrt: lambda x: 1 / x.map(P.sqrt),
     P.rough_exp: lambda x: x.map(P.exp),
     P.rough_reciprocal: lambda x: 1 / x,
 }
-OF_FLOAT32: dict[Primitive, Callable[..., Value]] = {P.log: log, P.tanh: tanh, P.erf: erf}
+OF_FLOAT32: dict[Primitive, Callable[..., Value]] = {P.exp: exp, P.log: log, P.tanh: tanh, P.erf: erf}

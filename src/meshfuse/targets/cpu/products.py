@@ -19,8 +19,9 @@ from meshfuse.loops.ir import Array, Value, index_add
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.positions import moved_to
 from meshfuse.targets.cpu.code import CpuCode
+from meshfuse.targets.cpu.prefetching import prefetch
 from meshfuse.targets.cpu.schedules import Skinny
-from meshfuse.targets.cpu.walks import Run, prefetch, task_at
+from meshfuse.targets.cpu.walks import Run, task_at
 
 _LINE_BYTES = 64
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from meshfuse.graph import primitives as P
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
 from meshfuse.kernel.ir import Kernel, extent_of
-from meshfuse.kernel.scalars import Scalar
+from meshfuse.kernel.scalars import Apply, Scalar, walk
 from meshfuse.kernel.split import piece_axis
 from meshfuse.loops.accumulate import Accumulator, merge_lanes, publish, state_of
 from meshfuse.loops.ir import Array, Value
@@ -14,9 +14,10 @@ from meshfuse.loops.row_passes import Pass, passes_of
 from meshfuse.loops.scans import Scanner, lane_by_lane
 from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.planning.measures import worth_keeping
+from meshfuse.targets.cpu.prefetching import RowPrefetch, prefetch_down_columns
 from meshfuse.targets.cpu.scans import along_vectors
 from meshfuse.targets.cpu.schedules import CHUNK, Columns, Rows
-from meshfuse.targets.cpu.walks import RUN_PREFETCH, Run, part_of, prefetch, task_at, tasks
+from meshfuse.targets.cpu.walks import Run, part_of, task_at, tasks
 
 _BATCH = 4  # vectors that are merged pairwise before they join a running state
 _NARROW_SUMS = 4096  # elements that float32 adds up without drifting, lanes and batches helping
@@ -60,6 +61,7 @@ def one_row(
     slots = _slots(code, length, schedule.room) + schedule.peels
     kept: dict[Scalar, Array] = {scalar: code.array(scalar.dtype, code.lanes, slots) for scalar in costly}
     computed: set[Scalar] = set()
+    ahead = RowPrefetch(kernel, passes, costly)
     for number, one in enumerate(passes):
         totals = [
             Accumulator(code, reduction, code.lanes, wide=_is_long(length, _NARROW_SUMS))
@@ -77,10 +79,7 @@ def one_row(
                     scanner.visit([point])
                     for scalar in (scalar for scalar in needed if scalar not in computed):
                         code.set(kept[scalar], point.value(scalar), slot)
-                    if number == 0:
-                        prefetch(kernel.dominant_accesses, point, RUN_PREFETCH)
-                    elif number == 1 and kernel.parallel:
-                        _prefetch_next_row(kernel, point)
+                    ahead.emit(number, point)
                     one.visit([point])
                     for total in columns if one.columns else ():
                         total.add(state_of(total.reduction, [point], across_lanes=False), slot)
@@ -90,12 +89,6 @@ def one_row(
         for total in totals:
             publish(row, total.reduction, merge_lanes(total.reduction.combiner, total.get()))
     row.store(kernel.row_stores)
-
-
-def _prefetch_next_row(kernel: Kernel, point: Point) -> None:
-    """Later passes read the cache, so memory would sit idle."""
-    last = kernel.parallel[-1]
-    prefetch(kernel.dominant_accesses, point.at({last: point.positions[last] + 1}, {}), bytes_ahead=0)
 
 
 def rows(code: CpuCode, kernel: Kernel, schedule: Rows) -> None:
@@ -138,6 +131,13 @@ def columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
         for one in passes_of(kernel):
             running = [totals[reduction] for reduction in one.reductions]
             scanner = Scanner(code, one, lane_by_lane, code.lanes, slots)
+            settled = {
+                scalar: code.array(scalar.dtype, code.lanes, slots) for scalar in _same_down_columns(kernel, one)
+            }
+            for ((column, slot),) in run.batches(1) if settled else ():
+                _publish_all(column, done, slot)
+                for scalar, array in settled.items():
+                    code.set(array, column.value(scalar), slot)
             with code.loop(0, run.count) as slot:
                 scanner.clear(slot)
                 for total in running:
@@ -149,6 +149,10 @@ def columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
                     for ((column, slot),) in run.batches(1):
                         _publish_all(column, done, slot)
                         points = [task_at(column, kernel.reduced, number + ahead)[0] for ahead in range(size)]
+                        at_hand = {scalar: code.get(array, slot) for scalar, array in settled.items()}
+                        for point in points:
+                            point.values.update(at_hand)
+                        prefetch_down_columns(kernel, one, column, number, size)
                         scanner.visit(points, slot)
                         one.visit(points)
                         for total in running:
@@ -157,6 +161,16 @@ def columns(code: CpuCode, kernel: Kernel, schedule: Columns) -> None:
         for ((column, slot),) in run.batches(1) if kernel.row_stores else ():
             _publish_all(column, done, slot)
             column.store(kernel.row_stores)
+
+
+def _same_down_columns(kernel: Kernel, one: Pass) -> list[Scalar]:
+    """What a pass would otherwise compute again at every step down a column, such as a variance's square root."""
+
+    def is_per_column(scalar: Scalar) -> bool:
+        return scalar.axes.isdisjoint(kernel.reduced)
+
+    latest = filter(is_per_column, walk(one.roots, is_per_column))
+    return [scalar for scalar in latest if isinstance(scalar, Apply) and kernel.parallel[-1] in scalar.axes]
 
 
 def _publish_all(point: Point, totals: Sequence[Accumulator], slot: Value) -> None:

@@ -57,9 +57,13 @@ class Columns:
 
     pieces: Size | None = None
     width: int | None = None  # of a tile, if it is narrower than the cache allows
+    non_temporal: bool = False
 
     def __str__(self) -> str:
-        return "columns, one thread to a tile" + (f", cut into {self.pieces} pieces" if self.pieces else "")
+        words = ["columns, one thread to a tile"]
+        words += ["stored past the cache"] if self.non_temporal else []
+        words += [f"cut into {self.pieces} pieces"] if self.pieces else []
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)

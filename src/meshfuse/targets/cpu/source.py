@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.ir import Kernel, stride_along
+from meshfuse.kernel.scalars import TRUE
 from meshfuse.loops.points import by_value_dtype
 from meshfuse.loops.verify import verify
 from meshfuse.targets.cpu import attention, maps, products, reductions, scatters, selection
@@ -90,7 +91,7 @@ class Entries:
 
 
 def _generate(code: CpuCode, kernel: Kernel, schedule: Schedule) -> None:
-    if isinstance(schedule, Map | Tiles | Rows) and schedule.non_temporal:
+    if isinstance(schedule, Map | Tiles | Rows | Columns) and schedule.non_temporal:
         code.non_temporal = {store.buffer for store in kernel.element_stores} - {load.buffer for load in kernel.loads}
     match schedule:
         case Skinny():
@@ -113,6 +114,16 @@ def _generate(code: CpuCode, kernel: Kernel, schedule: Schedule) -> None:
             reductions.columns(code, kernel, schedule)
 
 
+def _has_one_address_to_a_vector(kernel: Kernel, schedule: Schedule) -> bool:
+    """LLVM steps such addresses cheaply only in 64 bits. Where each lane has its own, 32 bits take half the work."""
+    if isinstance(schedule, Skinny | FewQueries):
+        return True
+    if not (isinstance(schedule, Rows | Columns) or (isinstance(schedule, Map) and schedule.vector_axes == 1)):
+        return False
+    inner = (kernel.parallel if isinstance(schedule, Columns) else kernel.axes)[-1]
+    return all(access.mask is TRUE and stride_along(access, inner) in (0, 1, 2) for access in kernel.accesses)
+
+
 def emit_source(name: str, variant: Variant, processor: Processor) -> Source:
     fields = [(b.name, element_type(by_value_dtype(b.dtype)) if b.by_value else "ptr") for b in variant.all_buffers]
     unpacked = []
@@ -121,8 +132,7 @@ def emit_source(name: str, variant: Variant, processor: Processor) -> Source:
         unpacked.append(f"  %{field} = load {type}, ptr %{field}.at, align 1")
     printer, lines, names = Printer(), [], []
     for number, (kernel, schedule) in enumerate(variant.launches):
-        # A product's loop has many addresses, and LLVM steps them cheaply only if none has to be widened.
-        index_dtype = torch.int64 if isinstance(schedule, Skinny | FewQueries) else variant.index_dtype
+        index_dtype = torch.int64 if _has_one_address_to_a_vector(kernel, schedule) else variant.index_dtype
         code = CpuCode(kernel, index_dtype, variant.misaligned, processor)
         _generate(code, kernel, schedule)
         verify(code)

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from meshfuse.graph import primitives as P
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, is_nonnegative
-from meshfuse.kernel.ir import Access, extent_of
-from meshfuse.kernel.scalars import TRUE, Load, looked_up_in
-from meshfuse.loops.ir import Prefetch, Value
+from meshfuse.kernel.ir import extent_of
+from meshfuse.loops.ir import Value
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.targets.cpu.code import CpuCode
-
-RUN_PREFETCH = 2048  # bytes; much arithmetic between loads keeps the processor from looking that far itself
 
 
 @contextmanager
@@ -80,14 +76,6 @@ class Run:
             head, positions = self.outer.index(self.head), positions_at(lane_axis(self.lanes), self.axes)
             with code.when(self.first.equals(0) & (head > 0)):
                 yield [(self.outer.at(positions, {}, self.lanes, self._first_lanes(head)), self.count)]
-
-
-def prefetch(accesses: Sequence[Access], point: Point, bytes_ahead: int) -> None:
-    for load in accesses:
-        if isinstance(load, Load) and load.mask is TRUE and not looked_up_in(load.offset):
-            place, _ = point.place(load)
-            if place.offset.lanes == 1:
-                point.code.emit(Prefetch(replace(place, mask=None), bytes_ahead))
 
 
 def part_of(code: CpuCode, count: Size, piece: tuple[Value, Size] | None) -> tuple[Value, Value]:

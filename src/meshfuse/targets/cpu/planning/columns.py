@@ -6,7 +6,7 @@ from meshfuse.graph.symbolic import Axis
 from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import split_rows
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
-from meshfuse.targets.cpu.planning.measures import pieces_for
+from meshfuse.targets.cpu.planning.measures import overflows_the_cache, pieces_for
 from meshfuse.targets.cpu.schedules import Columns
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
@@ -35,8 +35,9 @@ def candidates(planner: Planner, cpu: Cpu, kernel: Kernel, plan: Plan, may_split
     if pieces > 1 or kept:
         yield in_pieces(pieces)
     if kernel.parallel:
-        yield plan.then(kernel, Columns())
+        non_temporal = overflows_the_cache(cpu, kernel, plan)
+        yield plan.then(kernel, Columns(non_temporal=non_temporal))
         narrower = (width for width in NARROWER_TILES if width < plan.extent(kernel.parallel[-1:]))
-        yield from (plan.then(kernel, Columns(width=width)) for width in narrower)
+        yield from (plan.then(kernel, Columns(None, width, non_temporal)) for width in narrower)
     if may_split and is_long and cpu.threads > 1:
         yield in_pieces(cpu.threads)

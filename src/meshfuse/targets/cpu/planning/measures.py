@@ -2,7 +2,7 @@
 
 from meshfuse.graph.symbolic import Size, is_multiple
 from meshfuse.kernel.ir import Kernel, Store, extent_of
-from meshfuse.kernel.scalars import Apply, Scalar
+from meshfuse.kernel.scalars import Apply, Load, Scalar
 from meshfuse.kernel.selection import Selection
 from meshfuse.loops.row_passes import cost_of, handed_on
 from meshfuse.targets.cpu.machine import WIDEST_VECTOR, Cpu
@@ -38,9 +38,11 @@ def fills_vectors_along_rows(kernel: Kernel) -> bool:
 
 
 def overflows_the_cache(cpu: Cpu, kernel: Kernel, plan: Plan) -> bool:
-    """Whether its results would push much else out of the last cache."""
+    """Whether it moves so much that its first results would leave the last cache before anything reads them."""
     stored_bytes = plan.extent(kernel.axes) * sum(store.buffer.dtype.itemsize for store in kernel.element_stores)
-    return 2 * stored_bytes >= cpu.processor.last_cache_bytes
+    loaded = {load.buffer for load in kernel.dominant_accesses if isinstance(load, Load)}
+    loaded_bytes = plan.extent(kernel.axes) * sum(buffer.dtype.itemsize for buffer in loaded)
+    return bool(stored_bytes) and stored_bytes + max(stored_bytes, loaded_bytes) >= cpu.processor.last_cache_bytes
 
 
 def non_temporal_and_peeled(cpu: Cpu, kernel: Kernel, plan: Plan) -> tuple[bool, bool]:
