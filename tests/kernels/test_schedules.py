@@ -318,3 +318,22 @@ def test_a_reduction_that_becomes_a_map_stores_only_aligned_results_past_the_cac
         result.copy_(x.sum(0))
 
     check("non-temporal", function, whole_numbers(rows, 640), torch.zeros(641)[1:], exact=True)
+
+
+@on_every_processor
+@pytest.mark.parametrize(("group", "pixels"), [(3, 40), (5, 35), (16, 70)])
+def test_a_transpose_takes_the_axes_that_only_small_operands_tell_apart_as_one(target, group, pixels):
+    def to_tokens(x, scale):
+        return (x.unflatten(1, (8, group)) * scale).flatten(1, 2).mT.contiguous()
+
+    x, scale = randn(2, 8 * group, pixels, dtype=torch.bfloat16), randn(2, 8, 1, 1, dtype=torch.bfloat16)
+    (kernel,) = check(target, to_tokens, x, scale, exact=True).kernels
+    assert "transpos" in kernel.schedule
+
+
+@on_targets
+def test_transposes_with_whole_vectors_on_one_side_alone(target):
+    x = randn(2, 67, 72, dtype=torch.float16)
+    (kernel,) = check(target, lambda x, y: y + x.mT, x.mT.contiguous(), x, exact=True).kernels
+    (back,) = check(target, lambda x, y: y + x.mT, x, x.mT.contiguous(), exact=True).kernels
+    assert "transpos" in kernel.schedule and "transpos" in back.schedule

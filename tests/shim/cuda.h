@@ -27,6 +27,7 @@ UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(er
 UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(lgamma)
 BINARY(copysign) BINARY(fmod) BINARY(atan2) BINARY(hypot) BINARY(nextafter) BINARY(pow)
 float fmaf(float, float, float);
+float fminf(float, float);
 double fma(double, double, double);
 }
 inline float rsqrtf(float x) { return 1 / sqrt(x); }

@@ -139,6 +139,8 @@ rsqrt = Primitive("rsqrt", torch.rsqrt, "rsqrt{f}({0})", aten="rsqrt", cost=6)
 # Hardware approximations in float32, where a target has them: good to about 2**-21, flushing tiny values to zero.
 rough_exp = Primitive("rough_exp", torch.exp, "rough_exp({0})", cost=10)
 rough_reciprocal = Primitive("rough_reciprocal", torch.reciprocal, "rough_reciprocal({0})", cost=4)
+# Of a float32 that is at least 1, which needs none of the branches of a division.
+reciprocal_from_one = Primitive("reciprocal_from_one", torch.reciprocal, "reciprocal_from_one({0})", cost=6)
 
 exp = _maths("exp", 10)
 exp2 = _maths("exp2", 10)

@@ -14,20 +14,35 @@ from meshfuse.loops.points import Point, lane_axis, positions_at
 _SHORTEST_SIDE = 4
 
 
+def innermost_axes(kernel: Kernel) -> tuple[Axis, ...]:
+    """The last axes of a map that its large accesses walk as one, such as the groups and channels of a group norm."""
+    run = kernel.axes[-1:]
+    for axis in () if kernel.reduced else reversed(kernel.axes[:-1]):
+        strides = [(stride_along(a, axis), stride_along(a, kernel.axes[-1])) for a in kernel.dominant_accesses]
+        if any(inner is None or outer != inner * extent_of(run) for outer, inner in strides):
+            break
+        run = (axis, *run)
+    return run
+
+
 def crosswise_axes(kernel: Kernel, value_of: Callable[[Size], int] = hint) -> tuple[Axis, ...]:
-    """The axes along which a large access is contiguous, if the innermost axis is not among them."""
-    if len(kernel.axes) < 2 or value_of(kernel.axes[-1].extent) < _SHORTEST_SIDE:
+    """The axes along which a large access is contiguous, if the innermost axes are not among them."""
+    if len(kernel.axes) < 2 or value_of(extent_of(along := innermost_axes(kernel))) < _SHORTEST_SIDE:
         return ()
     for access in kernel.dominant_accesses:
         if access.mask is TRUE and stride_along(access, kernel.axes[-1]) not in (0, 1, -1, None):
             run: list[Axis] = []
             for axis in reversed(digits_of(access.offset)):
-                if axis == kernel.axes[-1] or stride_along(access, axis) != extent_of(run):
+                if axis in along or stride_along(access, axis) != extent_of(run):
                     break
                 run.insert(0, axis)
             if value_of(extent_of(run)) >= _SHORTEST_SIDE:
                 return tuple(run)
     return ()
+
+
+def untiled_axes(kernel: Kernel, across: Sequence[Axis]) -> list[Axis]:
+    return [axis for axis in kernel.axes if axis not in (*across, *innermost_axes(kernel))]
 
 
 def crosswise_accesses(kernel: Kernel, across: tuple[Axis, ...]) -> list[Access]:
@@ -47,8 +62,8 @@ def emit_tile(
     unrolled: bool,
     prefetch: Callable[[Sequence[Access], Point], None] = lambda _accesses, _line: None,
 ) -> None:
-    """`tile` counts whole tiles, along `across` and along the innermost axis. Tiles may overhang the tensor."""
-    code, along = outer.code, kernel.axes[-1:]
+    """`tile` counts whole tiles, along `across` and along the innermost axes. Tiles may overhang the tensor."""
+    code, along = outer.code, innermost_axes(kernel)
     line = Axis("line", lanes)
 
     def side(axes: tuple[Axis, ...], name: str, number: Value) -> Callable[[Point, Value | None], Point]:

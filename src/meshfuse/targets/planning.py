@@ -18,7 +18,7 @@ from meshfuse.kernel.scans import in_scan_order, is_one_round_of_scans, scan_in_
 from meshfuse.kernel.scopes import Kind
 from meshfuse.kernel.selection import Selection
 from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_first
-from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes, innermost_axes
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.splitting import scattered_axes
 
@@ -72,7 +72,8 @@ class Planner(ABC):
         if kernel.kind is Kind.NESTED:
             yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
             return
-        kernel = self.unrolled(kernel)
+        if kernel.reduced or len(innermost_axes(kernel)) < 2 or not crosswise_axes(kernel):
+            kernel = self.unrolled(kernel)
         yield from self.after_copying(kernel, plan)
         if kernel.kind is Kind.MAP:
             yield from self.maps(kernel, plan)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from meshfuse.frontend.aten.dtypes import FLOATS, NUMBERS
 from meshfuse.frontend.aten.rules import Operand, Site, aten, lowers
 from meshfuse.graph import primitives as P
@@ -22,7 +24,8 @@ def exp(site: Site, x: Tensor) -> Tensor:
 
 def _logistic_of_minus(site: Site, x: Tensor) -> Tensor:
     if not site.may_approximate:
-        return 1 / (x.map(P.exp) + 1)
+        total = x.map(P.exp) + 1
+        return total.map(P.reciprocal_from_one) if total.dtype == torch.float32 else 1 / total
     # Scaled, so that the reciprocal of a finite exponential is never subnormal and flushed.
     return x.map(P.rough_exp).map(P.fma, 0.25, 0.25).map(P.rough_reciprocal) * 0.25
 

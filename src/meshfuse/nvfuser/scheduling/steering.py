@@ -76,7 +76,7 @@ def _shape_of(plan: Plan, first_launch: int, target: Target) -> Shape:
         case cuda.Tiles():
             lanes, block = schedule.lanes, [*schedule.block]
         case cuda.SharedTiles():
-            lanes, block = 1, [schedule.side, schedule.lines]
+            lanes, block = min(schedule.lanes), [schedule.threads]
         case cuda.Rows() | cuda.Network():
             return Shape(schedule.lanes, plan.size(schedule.team) * plan.size(schedule.rows_per_block))
         case cuda.Columns():

@@ -94,5 +94,6 @@ OF_FLOATS: dict[Primitive, Callable[..., Value]] = {
     P.rsqrt: lambda x: 1 / x.map(P.sqrt),
     P.rough_exp: lambda x: x.map(P.exp),
     P.rough_reciprocal: lambda x: 1 / x,
+    P.reciprocal_from_one: lambda x: 1 / x,
 }
 OF_FLOAT32: dict[Primitive, Callable[..., Value]] = {P.exp: exp, P.log: log, P.tanh: tanh, P.erf: erf}

@@ -1,5 +1,7 @@
 """Asks for memory before it is needed, so that it is never idle while a thread computes."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.walks import task_at
 
 RUN_PREFETCH = 2048  # bytes; much arithmetic between loads keeps the processor from looking that far itself
+_MOST_STREAMS = 4  # in one tensor
 _LEAST_COST = 4  # instructions for a pass that only reads and compares or adds
 _COSTLY_MERGE = 12  # instructions that each element adds to a state of several parts
 _SIXTEENTHS = 16
@@ -28,6 +31,12 @@ def prefetch(accesses: Sequence[Access], point: Point, bytes_ahead: int, element
             if place.offset.lanes == 1:
                 offset = place.offset + point.index(elements_ahead)
                 code.emit(Prefetch(replace(place, offset=offset, mask=None), bytes_ahead))
+
+
+def few_streams(kernel: Kernel) -> list[Access]:
+    """The large accesses of a map, without those of a tensor that it reads in so many places that asking slows it."""
+    counts = Counter(access.buffer for access in kernel.dominant_accesses)
+    return [access for access in kernel.dominant_accesses if counts[access.buffer] <= _MOST_STREAMS]
 
 
 def prefetch_down_columns(kernel: Kernel, one: Pass, column: Point, first: Value, count: int) -> None:
@@ -50,7 +59,7 @@ class RowPrefetch:
         costs = [cost if 2 * cost >= max(costs) else 0 for cost in costs]  # a quick pass would only wait
         in_order_of_row = [*costs[1:], costs[0]]
         edges = [_SIXTEENTHS * sum(in_order_of_row[:end]) // sum(costs) for end in range(len(costs) + 1)]
-        *later, first = zip(edges, edges[1:])
+        *later, first = itertools.pairwise(edges)
         self._parts = [first, *later]
 
     def emit(self, number: int, point: Point) -> None:

@@ -1,13 +1,14 @@
 """The loops of the CUDA schedules that reduce nothing."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from meshfuse.graph.symbolic import Axis, Size, ceil_div, larger
 from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position
 from meshfuse.loops.ir import Value
 from meshfuse.loops.points import Point, lane_axis, positions_at
 from meshfuse.loops.row_passes import Pass
-from meshfuse.loops.tiles import crosswise_accesses, emit_tile
+from meshfuse.loops.tiles import crosswise_accesses, emit_tile, innermost_axes, untiled_axes
 from meshfuse.targets.cuda.code import CudaCode, stepped
 from meshfuse.targets.cuda.schedules import Geometry, Map, SharedTiles, Tiles
 from meshfuse.targets.cuda.staging import Stage
@@ -51,14 +52,14 @@ def _within_a_row_or_not(kernel: Kernel, general: Sequence[Point], vector: Axis,
 
 def _tile_of_block(code: CudaCode, kernel: Kernel, across: Sequence[Axis], sides: Sequence[int]) -> tuple[Point, Size]:
     """A point that binds the other axes, and the tile's number along and across. Then the number of blocks."""
-    others = [axis for axis in kernel.axes[:-1] if axis not in across]
+    others = untiled_axes(kernel, across)
     tiles = _tile_axes(kernel, across, sides)
     block = Axis("block", extent_of([*others, *tiles]))
     return Point(code, positions_at(block, [*others, *reversed(tiles)]), {block: code.block}), block.extent
 
 
 def _tile_axes(kernel: Kernel, across: Sequence[Axis], sides: Sequence[int]) -> list[Axis]:
-    extents = kernel.axes[-1].extent, extent_of(across)
+    extents = extent_of(innermost_axes(kernel)), extent_of(across)
     return [Axis(f"tile{n}", ceil_div(extent, side)) for n, (extent, side) in enumerate(zip(extents, sides))]
 
 
@@ -67,34 +68,47 @@ def tiles(code: CudaCode, kernel: Kernel, schedule: Tiles) -> Geometry:
     outer, blocks = _tile_of_block(code, kernel, schedule.across, sides)
     numbers = [outer.index(outer.positions[axis]) for axis in _tile_axes(kernel, schedule.across, sides)]
     x, y = map(stepped, (code.x, code.y), numbers, schedule.block)
-    along, across = (ceil_div(extent_of(axes), schedule.lanes) for axes in (kernel.axes[-1:], schedule.across))
+    along, across = (ceil_div(extent_of(axes), schedule.lanes) for axes in (innermost_axes(kernel), schedule.across))
     with code.when((x < code.size(along)) & (y < code.size(across))):
         emit_tile(kernel, outer, schedule.across, schedule.lanes, (y, x), unrolled=True)
     return Geometry(blocks, *schedule.block)
 
 
 def shared_tiles(code: CudaCode, kernel: Kernel, schedule: SharedTiles) -> Geometry:
-    side, along = schedule.side, kernel.axes[-1:]
+    side, threads = schedule.side, schedule.threads
     outer, blocks = _tile_of_block(code, kernel, schedule.across, (side, side))
-    tile_along, tile_across = _tile_axes(kernel, schedule.across, (side, side))
-    pitch = side + 2  # so that a column of the tile falls in different banks
-    within = (flat_position(along) - tile_along * side) * pitch + flat_position(schedule.across) - tile_across * side
-    stage = Stage(code, kernel, crosswise_accesses(kernel, schedule.across), within, side * pitch)
+    tiles = _tile_axes(kernel, schedule.across, (side, side))
+    along, across = map(_Side, (innermost_axes(kernel), schedule.across), tiles, schedule.lanes)
+    pitch = side + (1 if along.lanes > 2 else 2)  # so that what a warp takes of a column falls in different banks
+    line, place = (flat_position(each.axes) - each.tile * side for each in (along, across))
+    stage = Stage(code, kernel, crosswise_accesses(kernel, schedule.across), line * pitch + place, side * pitch)
 
-    def enter(point: Point, axes: Sequence[Axis], tile: Axis, step: Value) -> Point:
-        position = Axis(f"in_{tile.name}", extent_of(axes))
-        number = stepped(step, outer.index(outer.positions[tile]), side)
-        inside = None if position.extent % side == 0 else number < code.size(position.extent)
-        return point.at(positions_at(position, axes), {position: number}, 1, inside)
+    def enter(point: Point, entered: _Side, step: Value, lanes: int) -> Point:
+        extent, steps = extent_of(entered.axes), side // lanes
+        vector = Axis(f"in_{entered.tile.name}", extent // lanes)
+        number = stepped(step, outer.index(outer.positions[entered.tile]), steps)
+        inside = None if extent % side == 0 else number < code.size(vector.extent)
+        return point.at(positions_at(vector * lanes + lane_axis(lanes), entered.axes), {vector: number}, lanes, inside)
 
-    def visit(stores: Sequence[Store], fast: tuple[Sequence[Axis], Axis], slow: tuple[Sequence[Axis], Axis]) -> None:
-        lines = [enter(outer, *slow, code.y + first) for first in range(0, side, schedule.lines)]
-        Pass(stores=stores).visit([enter(line, *fast, code.x) for line in lines])
+    def visit(stores: Sequence[Store], fast: _Side, slow: _Side) -> None:
+        thread, per_line = Axis("thread", threads), side // fast.lanes
+        x, y = map(Point(code, counters={thread: code.x}).index, (thread % per_line, thread // per_line))
+        lines = [enter(outer, slow, y + first, 1) for first in range(0, side, threads // per_line)]
+        Pass(stores=stores).visit([enter(line, fast, x, fast.lanes) for line in lines])
 
-    visit(stage.copies_in, (schedule.across, tile_across), (along, tile_along))
+    visit(stage.copies_in, across, along)
     code.barrier()
-    visit(stage.kernel.stores, (along, tile_along), (schedule.across, tile_across))
+    visit(stage.kernel.stores, along, across)
     if stage.copies_out:
         code.barrier()
-        visit(stage.copies_out, (schedule.across, tile_across), (along, tile_along))
-    return Geometry(blocks, side, schedule.lines)
+        visit(stage.copies_out, across, along)
+    return Geometry(blocks, threads)
+
+
+@dataclass(frozen=True)
+class _Side:
+    """Of a tile: its axes, the axis that counts tiles along them, and the width of the vectors that run along them."""
+
+    axes: Sequence[Axis]
+    tile: Axis
+    lanes: int

@@ -66,6 +66,13 @@ __device__ inline T maximum(T a, T b) { return b > a || b != b ? b : a; }
 template <class T>
 __device__ inline T minimum(T a, T b) { return b < a || b != b ? b : a; }
 
+// The hardware's guess, and one step of Newton's method. A quarter of x has a reciprocal that is not flushed to zero.
+// For an infinite x the guess is right and its error is NaN, which `fminf` drops.
+__device__ inline float reciprocal_from_one(float x) {
+  const float quarter = 0.25f * x, guess = rough_reciprocal(quarter);
+  return 0.25f * fmaf(guess, fminf(fmaf(-quarter, guess, 1), 1), guess);
+}
+
 // IEEE quotients by one divisor, for half the instructions. A product with the rounded reciprocal, corrected once by its
 // exact remainder, is rounded correctly (Brisebarre, Muller and Raina, 2004), unless a step overflows or underflows.
 template <int N>

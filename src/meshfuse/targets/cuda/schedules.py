@@ -41,11 +41,12 @@ class Tiles:
 
 @dataclass(frozen=True)
 class SharedTiles:
-    """A block transposes a square through shared memory, element by element, where vectors would be misaligned."""
+    """A block transposes a square through shared memory, where one of its sides has no wide aligned vectors."""
 
     across: tuple[Axis, ...]
     side: int
-    lines: int  # that the block moves at once
+    lanes: tuple[int, int]  # along the innermost axes, and across them
+    threads: int
 
     def __str__(self) -> str:
         return f"a map, each block transposing {self.side} x {self.side} elements in shared memory"

@@ -11,7 +11,7 @@ from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of, looked_up_in
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
-from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes
+from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes, innermost_axes
 from meshfuse.targets.cuda.machine import VECTOR_BYTES, WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BYTES_PER_BLOCK,
@@ -84,8 +84,8 @@ def _schedules(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map | Tiles | S
 
 def _other_tiles(guess: Tiles | SharedTiles) -> Iterator[Tiles | SharedTiles]:
     if isinstance(guess, SharedTiles):
-        yield replace(guess, lines=2 * guess.lines)
-        yield from (replace(guess, side=guess.side // 2, lines=threads * 2 // guess.side) for threads in BLOCK_SIZES)
+        yield from (replace(guess, threads=threads) for threads in BLOCK_SIZES)
+        yield replace(guess, side=guess.side // 2, threads=BLOCK // 2)
         return
     for lanes in (guess.lanes, min(guess.lanes, SMALLEST_TILE)):
         yield from (replace(guess, lanes=lanes, block=block) for block in TILE_BLOCKS)
@@ -101,13 +101,16 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
     lanes, across = widest_lanes(kernel), crosswise_axes(kernel)
     if not across:
         return
-    aligned = dividing(dividing(lanes, kernel.axes[-1].extent), extent_of(across))
-    staged_bytes = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across))
-    if aligned < SMALLEST_TILE and staged_bytes <= MOST_STAGED_BYTES:
-        yield SharedTiles(across, SHARED_TILE, BLOCK // SHARED_TILE)
+    along, crosswise = (dividing(lanes, extent_of(axes)) for axes in (innermost_axes(kernel), across))
+    aligned, shared = min(along, crosswise), SharedTiles(across, SHARED_TILE, (along, crosswise), BLOCK)
+    fits = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across)) <= MOST_STAGED_BYTES
+    if aligned < SMALLEST_TILE and fits:
+        yield shared
     side = min(aligned if aligned >= SMALLEST_TILE else lanes, LARGEST_TILE)
     # Along the innermost axis, the block's threads cover one line of the cache.
     yield Tiles(side, across, (8, 32) if side == LARGEST_TILE else (16, 16))
+    if fits:
+        yield shared
 
 
 def _flat(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map]:
