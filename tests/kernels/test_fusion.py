@@ -46,6 +46,7 @@ FUSIONS = {
     "masked softmax": (lambda x, mask: x.masked_fill(mask > 1, -torch.inf).softmax(-1), ROWS, ROW),
     "RoPE": (rope, HEADS, TABLE, TABLE),
     "QK norm + RoPE": (lambda x, weight, cos, sin: rope(rms_norm(x, weight), cos, sin), HEADS, (64,), TABLE, TABLE),
+    "RMSNorm + SwiGLU": (lambda x, weight: swiglu(rms_norm(x, weight)), HEADS, (64,)),
     "AdamW": (adamw, ROWS, ROWS, ROWS, ROWS),
 }
 
@@ -56,6 +57,19 @@ def test_is_one_kernel(target, name):
     function, *shapes = FUSIONS[name]
     torch.manual_seed(0)
     assert len(check(target, function, *map(torch.randn, shapes)).kernels) == 1
+
+
+@on_targets
+def test_the_gradient_of_rope_joins_that_of_the_norm_after_it(target):
+    torch.manual_seed(0)
+    x, cos, sin = torch.randn(HEADS, requires_grad=True), torch.randn(TABLE), torch.randn(TABLE)
+    report = check(target, lambda *inputs: F.normalize(rope(*inputs), dim=-1), x, cos, sin)
+    assert len(report.kernels) == len(report.backward.kernels) == 1
+
+
+def test_a_tensor_is_not_walked_in_two_orders_by_one_kernel():
+    report = meshfuse.explain(lambda x: F.group_norm(x, 4).mT.contiguous(), torch.randn(8, 64, 784))
+    assert [each.reason for each in report.kernels[1].boundaries] == ["their layouts disagree"]
 
 
 def test_both_halves_of_a_gradient_come_from_one_read():

@@ -282,6 +282,42 @@ def test_a_reduction_over_two_layouts_transposes_first(target):
 
 
 @on_targets
+def test_a_reduction_that_stores_against_the_grain_transposes_last(target):
+    def function(x, y, z):
+        total = x + y + z
+        return torch.empty_like(x.mT, memory_format=torch.contiguous_format).mT.copy_(total), total.sum(-1)
+
+    report = check(target, function, *(whole_numbers(512, 520) + n for n in range(3)), exact=True)
+    assert any("transpos" in kernel.schedule for kernel in report.kernels)
+
+
+@on_targets
+def test_a_sum_down_columns_reads_one_tensor_against_the_grain(target):
+    x, y = whole_numbers(4, 1030, 64), whole_numbers(4, 64, 1030)
+    (kernel,) = check(target, lambda x, y, z: (x * y.mT * z).sum(1), x, y, x + 1, exact=True).kernels
+    assert ("transpos" in kernel.schedule) == (target == "cpu")
+
+
+@on_targets
+def test_a_value_of_a_column_keeps_its_axes_beside_one_of_each_sample_and_group(target):
+    def function(x, of_group, of_channel):
+        total = (x * of_group * of_channel).sum((0, 1))
+        return total * of_channel
+
+    operands = whole_numbers(4, 400, 32, 5), whole_numbers(4, 1, 32, 1), whole_numbers(32, 5)
+    check(target, function, *operands, exact=True)
+
+
+@on_every_processor
+def test_what_is_the_same_down_a_column_is_computed_once(target):
+    x = randn(70, 2100)
+    check(target, lambda x: (x - x.mean(0)) / x.std(0), x)
+    source = meshfuse.explain(lambda x: x / x.square().sum(0).sqrt(), x[:, :2048].contiguous()).kernels[0].source
+    divisions, roots = (source.index(each, source.index("loop.")) for each in ("fdiv", "@llvm.sqrt"))
+    assert "br i1" in source[roots:divisions]
+
+
+@on_targets
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_every_half_rounds_to_float8_as_in_eager(target, dtype):
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)

@@ -8,8 +8,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from meshfuse.graph.combiners import SoftAverage
-from meshfuse.graph.symbolic import Axis, Size, bounds, hint, is_fixed_below, is_nonnegative, linear_parts, substitute
-from meshfuse.kernel.axes import align
+from meshfuse.graph.symbolic import (
+    Axis,
+    Size,
+    bounds,
+    exact_quotient,
+    hint,
+    is_fixed_below,
+    is_nonnegative,
+    linear_parts,
+    substitute,
+)
+from meshfuse.kernel.axes import MAX_FOLDS, SHORTEST_FOLDED_RUN, align, fold, fold_at_seams
 from meshfuse.kernel.ir import (
     Access,
     Kernel,
@@ -50,6 +60,9 @@ class Refusal:
     reason: str
 
 
+_CROSSED = Refusal("their layouts disagree")
+
+
 @dataclass(frozen=True)
 class Memory:
     """What merging must know of where buffers lie.
@@ -74,10 +87,32 @@ def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
         Kind.MAP,
     ):
         return Refusal("only maps fuse with an accumulating scatter")
+    merged = _merge_somehow(earlier, later, memory)
+    if isinstance(merged, Refusal) and merged is not _CROSSED and (folded := _folded_alike(earlier, later)):
+        again = _merge_somehow(*folded, memory)
+        return again if isinstance(again, Kernel) else merged
+    return merged
+
+
+def _folded_alike(earlier: Kernel, later: Kernel) -> tuple[Kernel, Kernel] | None:
+    """Where the later kernel pairs the parts of a row, as RoPE and a GLU do, both can take all parts at one position."""
+    is_read = not {store.buffer for store in earlier.stores}.isdisjoint(later.buffers)
+    if not is_read or any(not each.axes or each.kind.is_ordered or has_products(each) for each in (earlier, later)):
+        return None
+    folded, axis = fold_at_seams(later), earlier.axes[-1]
+    run = folded.axes[-1].extent
+    if axis.extent == run:
+        return None if folded is later else (earlier, folded)
+    count = exact_quotient(axis.extent, run)
+    is_foldable = isinstance(count, int) and 1 < count <= MAX_FOLDS and not is_fixed_below(run, SHORTEST_FOLDED_RUN)
+    return (fold(earlier, axis, hint(count), run), folded) if is_foldable and not earlier.column_reductions else None
+
+
+def _merge_somehow(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
     refusal = Refusal("they walk over different shapes")
     for indices in _correspondences(earlier, later):
         merged = _merge_along(earlier, later, indices, memory)
-        if isinstance(merged, Kernel):
+        if isinstance(merged, Kernel) or merged is _CROSSED:  # another way would only walk one tensor in two orders
             return merged
         refusal = merged
     return refusal
@@ -135,7 +170,7 @@ def _merge_along(earlier: Kernel, later: Kernel, indices: dict[Axis, Size], memo
     is_full_size = len(earlier.axes) == len(later.axes)
     is_small = is_fixed_below(extent_of(axes), _SMALL_KERNEL + 1)
     if any(overs) and is_full_size and earlier.axes[-1] != later.axes[-1] and not is_small:
-        return Refusal("their layouts disagree")
+        return _CROSSED
     return (
         _out_of_order(merged)
         or _misfit(merged)

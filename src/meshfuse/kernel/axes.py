@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,8 +23,8 @@ from meshfuse.kernel.interleave import MOST_TURNS
 from meshfuse.kernel.ir import Access, Kernel, Store, digits_of, extent_of, flat_position, footprint, stride_along
 from meshfuse.kernel.scalars import Load, NonNegative, Part, Reduction, Rewriter, Scalar, axes_of
 
-_MAX_FOLDS = 4
-_SHORTEST_FOLDED_RUN = 8
+MAX_FOLDS = 4
+SHORTEST_FOLDED_RUN = 8
 _MAX_UNROLLED = 800  # scalars
 _MOST_TAPS = 27
 _MAX_WINDOWED = 2400  # scalars, counting those that the taps share once for each
@@ -35,12 +36,19 @@ def tidy(kernel: Kernel) -> Kernel:
 
 
 def in_memory_order(kernel: Kernel) -> Kernel:
-    """Order the axes as the largest access does. A map follows its stores, and a reduction its loads."""
+    """Order the axes as the largest access does. A map follows its stores, and a reduction most of its tensors."""
     if len(kernel.axes) < 2:
         return kernel
 
-    def importance(access: Access) -> tuple[int, bool, int]:
-        return len(axes_of(access.offset)), isinstance(access, Store) != bool(kernel.reduced), footprint(access)
+    def innermost(access: Access) -> tuple[Axis, ...]:
+        return tuple(digits_of(access.offset)[-1:])
+
+    whole = [access for access in kernel.accesses if axes_of(access.offset) >= set(kernel.axes)]
+    votes = Counter(innermost(access) for access in whole if kernel.reduced)
+
+    def importance(access: Access) -> tuple[int, int, bool, int]:
+        is_preferred = isinstance(access, Store) != bool(kernel.reduced)
+        return len(axes_of(access.offset)), votes[innermost(access)], is_preferred, footprint(access)
 
     leading = [axis for axis in digits_of(max(kernel.accesses, key=importance).offset) if axis in kernel.axes]
     ranked = iter(leading)
@@ -96,7 +104,7 @@ def coalesce(kernel: Kernel) -> Kernel:
     return kernel.rewritten(Rewriter(indices)) if indices else kernel
 
 
-def fold_at_seams(kernel: Kernel, shortest_run: int = _SHORTEST_FOLDED_RUN) -> Kernel:
+def fold_at_seams(kernel: Kernel, shortest_run: int = SHORTEST_FOLDED_RUN) -> Kernel:
     """Where a cat joins equal parts of an axis, let one position compute its element of every part.
 
     No condition remains, and what the parts share is computed once: both halves of RoPE come from one read.
@@ -108,7 +116,7 @@ def fold_at_seams(kernel: Kernel, shortest_run: int = _SHORTEST_FOLDED_RUN) -> K
         return kernel  # its schedules take one score at a time
     for axis in kernel.axes:
         seams = _seams(kernel, axis)
-        for count in range(2, _MAX_FOLDS + 1) if seams else ():
+        for count in range(2, MAX_FOLDS + 1) if seams else ():
             run = exact_quotient(axis.extent, count)
             if run is None or any(exact_quotient(seam, run) is None for seam in seams):
                 continue

@@ -6,11 +6,11 @@ them in a fixed order, so there are no atomics and results repeat.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshfuse.graph.symbolic import Axis, Size
+from meshfuse.graph.symbolic import Axis, Size, substitute
 from meshfuse.kernel.axes import coalesce, in_memory_order
-from meshfuse.kernel.ir import Kernel, Store, extent_of, flat_position, footprint, scalars_of
+from meshfuse.kernel.ir import Access, Kernel, Store, extent_of, flat_position, footprint, scalars_of
 from meshfuse.kernel.scalars import TRUE, Buffer, Load, Part, Reduction, Rewriter, Scalar, load, looked_up_in, walk
 
 Scratch = tuple[tuple[Buffer, Size], ...]  # each buffer with its number of elements
@@ -156,12 +156,16 @@ def separate_scope(kernel: Kernel, prefix: str) -> tuple[list[Kernel], Scratch]:
 
 
 @functools.lru_cache(maxsize=256)
-def transpose_first(kernel: Kernel, loads: tuple[Load, ...], prefix: str) -> tuple[list[Kernel], Scratch]:
-    """A map that copies `loads` into the kernel's own order, and the kernel that reads the copies."""
+def transpose_around(kernel: Kernel, accesses: tuple[Access, ...], prefix: str) -> tuple[list[Kernel], Scratch]:
+    """The kernel with copies, in its own order, in place of `accesses`, between the maps that fill and empty those."""
     offset, axes = flat_position(kernel.axes), frozenset(kernel.axes)
-    copies = [Store(Buffer(f"{prefix}copy{n}", load.dtype), offset, load, axes) for n, load in enumerate(loads)]
-    scratch = tuple((copy.buffer, extent_of(kernel.axes)) for copy in copies)
-    return [coalesce(kernel.with_stores(copies)), coalesce(reading(kernel, kernel.stores, copies))], scratch
+    copies = {access: Buffer(f"{prefix}copy{n}", access.buffer.dtype) for n, access in enumerate(accesses)}
+    before = [Store(copy, offset, access, axes) for access, copy in copies.items() if isinstance(access, Load)]
+    after = [replace(each, value=load(copies[each], offset)) for each in kernel.stores if each in copies]
+    stores = [replace(each, buffer=copies[each], offset=offset) if each in copies else each for each in kernel.stores]
+    parts = [kernel.with_stores(before)] if before else []
+    parts += [reading(kernel, stores, before), *([in_memory_order(kernel.with_stores(after))] if after else [])]
+    return [*map(coalesce, parts)], tuple((copy, extent_of(kernel.axes)) for copy in copies.values())
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,4 +179,7 @@ def tabulate(kernel: Kernel, axes: tuple[Axis, ...], prefix: str) -> tuple[list[
     offset = flat_position(axes)
     tables = [Store(Buffer(f"{prefix}table{n}", x.dtype), offset, x, frozenset(axes)) for n, x in enumerate(values)]
     scratch = tuple((table.buffer, extent_of(axes)) for table in tables)
-    return [coalesce(kernel.with_stores(tables)), coalesce(reading(kernel, kernel.stores, tables))], scratch
+    # A value is read along no more axes than it has, beside the last two, or one of a row would come to vary in it.
+    unused = (dict.fromkeys(set(axes[:-2]) - table.value.axes, 0) for table in tables)
+    read = [replace(table, offset=substitute(offset, zeros)) for table, zeros in zip(tables, unused)]
+    return [coalesce(kernel.with_stores(tables)), coalesce(reading(kernel, kernel.stores, read))], scratch

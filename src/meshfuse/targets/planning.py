@@ -9,15 +9,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+from meshfuse.graph.symbolic import hint
 from meshfuse.kernel.attention import Attending, as_attention
 from meshfuse.kernel.axes import unroll_tiny_axes
-from meshfuse.kernel.ir import Kernel
+from meshfuse.kernel.interleave import MOST_TURNS
+from meshfuse.kernel.ir import Access, Kernel, Store, extent_of
 from meshfuse.kernel.products import Product, as_product, unpacked
-from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.scans import in_scan_order, is_one_round_of_scans, scan_in_pieces, separate_first_round
 from meshfuse.kernel.scopes import Kind
 from meshfuse.kernel.selection import Selection
-from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_first
+from meshfuse.kernel.split import Scratch, Split, separate_columns, separate_scope, transpose_around
 from meshfuse.loops.tiles import crosswise_accesses, crosswise_axes, innermost_axes
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.splitting import scattered_axes
@@ -55,6 +56,20 @@ def scaled(count: int, factor: float) -> int:
     return max(int(count * factor), 1)
 
 
+def against_the_grain(kernel: Kernel, plan: Plan) -> tuple[Access, ...]:
+    """The whole tensors of a large reduction that are contiguous along another axis than its innermost."""
+    is_large_reduction = kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING
+    across = crosswise_axes(kernel, plan.size) if is_large_reduction else ()
+    accesses = crosswise_accesses(kernel, across) if across else []
+    return tuple(a for a in accesses if (isinstance(a, Store) or a.stage == 0) and len(a.axes) == len(kernel.axes))
+
+
+def _is_a_wide_transpose(kernel: Kernel) -> bool:
+    """Whether tiles suit a map, although one of their sides may end in a tiny axis."""
+    across = () if kernel.reduced else crosswise_axes(kernel)
+    return bool(across) and all(hint(extent_of(side)) > MOST_TURNS for side in (across, innermost_axes(kernel)))
+
+
 class Planner(ABC):
     """Each method that yields plans extends `plan` by the launches of one kernel.
 
@@ -72,7 +87,7 @@ class Planner(ABC):
         if kernel.kind is Kind.NESTED:
             yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
             return
-        if kernel.reduced or len(innermost_axes(kernel)) < 2 or not crosswise_axes(kernel):
+        if not _is_a_wide_transpose(kernel):
             kernel = self.unrolled(kernel)
         yield from self.after_copying(kernel, plan)
         if kernel.kind is Kind.MAP:
@@ -117,13 +132,9 @@ class Planner(ABC):
         return kernel.reduces_innermost
 
     def after_copying(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
-        """If a large reduction reads a tensor against its grain, copying it in tiles first is the faster way."""
-        is_large_reduction = kernel.reduced and plan.extent(kernel.axes) >= _WORTH_TRANSPOSING
-        across = crosswise_axes(kernel, plan.size) if is_large_reduction else ()
-        accesses = crosswise_accesses(kernel, across) if across else []
-        loads = tuple(a for a in accesses if isinstance(a, Load) and a.stage == 0 and len(a.axes) == len(kernel.axes))
-        if loads:
-            yield self.in_turn(*transpose_first(kernel, loads, plan.prefix), plan)
+        """If a large reduction walks a tensor against its grain, copying it in tiles is the faster way."""
+        if accesses := against_the_grain(kernel, plan):
+            yield self.in_turn(*transpose_around(kernel, accesses, plan.prefix), plan)
 
     @abstractmethod
     def products(self, product: Product, plan: Plan) -> Iterator[Plan]:

@@ -73,7 +73,7 @@ def _axes_to_tabulate(kernel: Kernel, plan: Plan) -> tuple[Axis, ...]:
 
     Vectors can then run on across a short innermost axis, such as a group's channels.
     """
-    if len(kernel.axes) < 3 or not {*kernel.axes[-2:]}.isdisjoint(kernel.reduced):
+    if len(kernel.axes) < 3 or kernel.column_stores or not {*kernel.axes[-2:]}.isdisjoint(kernel.reduced):
         return ()
     outer, inner = kernel.axes[-2:]
     if not isinstance(inner.extent, int) or inner.extent % WIDEST_VECTOR == 0 or inner.extent > _LONGEST_TABULATED_AXIS:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
+from meshfuse.kernel.scalars import Load
+from meshfuse.kernel.scopes import Kind
 from meshfuse.kernel.split import split_rows, store_first
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
@@ -23,7 +25,7 @@ from meshfuse.targets.cuda.planning.measures import (
 )
 from meshfuse.targets.cuda.schedules import BLOCK, LARGEST_TEAM, Columns
 from meshfuse.targets.plan import Plan
-from meshfuse.targets.planning import Planner, alternating, scaled
+from meshfuse.targets.planning import Planner, against_the_grain, alternating, scaled
 from meshfuse.targets.splitting import LONG_RUN, widened_columns
 
 HELD_BYTES = 128  # of a column, per thread, in registers
@@ -32,6 +34,7 @@ DEEPEST_BLOCK = 32  # threads down a column; more would leave too few across for
 HEAVY_STATE_BYTES = 32  # per vector; beyond it a block needs so many registers that an SM holds fewer
 COSTLY = 60  # instructions for an element, from which a wide vector's values no longer fit the registers
 COSTLY_LANES = 4
+CHEAP = 20  # instructions for an element, with which twice the loads in flight still fit the registers
 MOST_IDLE = 8  # of this many threads across, one may have no column
 
 
@@ -83,6 +86,16 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
     )
 
 
+def reads_down_its_columns(kernel: Kernel, plan: Plan) -> bool:
+    """Whether it reads some tensors once, against their grain, where a deep block's threads still use whole sectors."""
+    accesses = against_the_grain(kernel, plan)
+    if not accesses or kernel.kind is not Kind.ROWS or kernel.reduces_innermost or len(passes_of(kernel)) > 1:
+        return False
+    down = kernel.reduced[-1]
+    are_read = all(isinstance(access, Load) and stride_along(access, down) == 1 for access in accesses)
+    return are_read and len(accesses) == 1 and plan.size(down.extent) >= DEEPEST_BLOCK
+
+
 def _has_long_odd_rows(kernel: Kernel) -> bool:
     """A map takes those in whole vectors, and columns cannot."""
     run = _contiguous_columns(kernel)
@@ -114,9 +127,30 @@ def _in_loops(
     lanes = dividing(widest_lanes(first), _contiguous_columns(first))
     while lanes > 1 and state_bytes(first.reductions) * lanes > COLUMN_STATE_BYTES:
         lanes //= 2
-    lanes = min(lanes, COSTLY_LANES) if instructions(first) >= COSTLY else lanes
-    lanes, threads = scaled(lanes, factors.lanes), scaled(BLOCK, factors.threads)
-    vectors, length = plan.extent(first.parallel) // lanes, plan.extent(first.reduced)
+    lanes = scaled(min(lanes, COSTLY_LANES) if instructions(first) >= COSTLY else lanes, factors.lanes)
+    schedule, pieces = _shape(gpu, first, plan, lanes, factors, may_split, must_split=bool(kept))
+    may_narrow = may_split and factors == _Factors(lanes=factors.lanes) and not reads_down_its_columns(first, plan)
+    while may_narrow and pieces == 1 and not kept and lanes > 2 and _is_heavy(first, lanes):
+        lanes //= 2
+        schedule, pieces = _shape(gpu, first, plan, lanes, factors, may_split, must_split=False)
+    tuned = ("across", "down")
+    if pieces == 1 and not kept:
+        return plan.then(kernel, replace(schedule, blocks_per_sm=1), tuned)
+    plan, size = plan.tuned("pieces", pieces)
+    split = split_rows(kernel, size, kept, plan.prefix)
+    return planner.after_pieces(split, plan.then(split.partial, replace(schedule, pieces=size), tuned))
+
+
+def _is_heavy(kernel: Kernel, lanes: int) -> bool:
+    return state_bytes(kernel.reductions) * lanes > HEAVY_STATE_BYTES
+
+
+def _shape(
+    gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, factors: _Factors, may_split: bool, must_split: bool
+) -> tuple[Columns, int]:
+    """A block's shape for vectors of this width, and how many pieces to cut the columns into."""
+    threads = scaled(BLOCK, factors.threads)
+    vectors, length = plan.extent(kernel.parallel) // lanes, plan.extent(kernel.reduced)
     across = min(power_of_two(vectors), max(WARP, BLOCK // power_of_two(ceil_div(length, SHORTEST_PIECE))))
 
     def is_too_wide(across: int) -> bool:
@@ -124,29 +158,21 @@ def _in_loops(
         return wastes_threads or (not may_split and vectors < across * gpu.multiprocessors)
 
     narrowest = 8 if lanes > 2 else 16  # threads whose vectors still fill a sector or two
-    while across > narrowest and is_too_wide(across):
+    while across > narrowest and (is_too_wide(across) or reads_down_its_columns(kernel, plan)):
         across //= 2
     across = min(scaled(across, factors.across), threads)
     down = min(threads // across, power_of_two(length))
     # Where blocks need many registers there are fewer, each with more loads in flight.
-    is_heavy = state_bytes(first.reductions) * lanes > HEAVY_STATE_BYTES
+    is_heavy = _is_heavy(kernel, lanes)
     blocks_per_sm = (BLOCKS_PER_SM // 2 if is_heavy else BLOCKS_PER_SM) * BLOCK // threads
     tiles, slots = ceil_div(vectors, across), gpu.multiprocessors * blocks_per_sm
-    pieces = filling_waves(tiles, slots) if kept or (may_split and 2 * tiles <= slots) else 1
+    pieces = filling_waves(tiles, slots) if must_split or (may_split and 2 * tiles <= slots) else 1
     pieces = scaled(pieces, factors.pieces) if may_split else pieces
     pieces = max(min(pieces, length // (down * SHORTEST_PIECE)), 1)
-    unroll = unroll_for(first, lanes)
-    if is_heavy and (pieces > 1 or kept) and lanes > 2:
-        unroll *= 4 if 2 * lanes * loaded_bytes(first) <= VECTOR_BYTES else 2
-    schedule, tuned = Columns(lanes, scaled(unroll, factors.unroll), across, down), ("across", "down")
-    if pieces == 1 and not kept and is_heavy and may_split and lanes > 2 and factors == _Factors(lanes=factors.lanes):
-        return _in_loops(planner, gpu, kernel, plan, may_split, _Factors(lanes=factors.lanes / 2))
-    if pieces == 1 and not kept:
-        return plan.then(kernel, schedule, tuned)
-    plan, size = plan.tuned("pieces", pieces)
-    split = split_rows(kernel, size, kept, plan.prefix)
-    schedule = replace(schedule, pieces=size, blocks_per_sm=blocks_per_sm)
-    return planner.after_pieces(split, plan.then(split.partial, schedule, tuned))
+    unroll = unroll_for(kernel, lanes)
+    if is_heavy and (pieces > 1 or must_split) and lanes > 2 and instructions(kernel) <= CHEAP:
+        unroll *= 4 if 2 * lanes * loaded_bytes(kernel) <= VECTOR_BYTES else 2
+    return Columns(lanes, scaled(unroll, factors.unroll), across, down, blocks_per_sm=blocks_per_sm), pieces
 
 
 def _contiguous_columns(kernel: Kernel) -> Size:

@@ -103,8 +103,10 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
         return
     along, crosswise = (dividing(lanes, extent_of(axes)) for axes in (innermost_axes(kernel), across))
     aligned, shared = min(along, crosswise), SharedTiles(across, SHARED_TILE, (along, crosswise), BLOCK)
-    fits = sum(access.buffer.dtype.itemsize for access in crosswise_accesses(kernel, across)) <= MOST_STAGED_BYTES
-    if aligned < SMALLEST_TILE and fits:
+    staged = crosswise_accesses(kernel, across)
+    fits = sum(access.buffer.dtype.itemsize for access in staged) <= MOST_STAGED_BYTES
+    # The squares of several tensors would take a thread too many registers.
+    if fits and (aligned < SMALLEST_TILE or len(staged) > 1):
         yield shared
     side = min(aligned if aligned >= SMALLEST_TILE else lanes, LARGEST_TILE)
     # Along the innermost axis, the block's threads cover one line of the cache.

@@ -200,6 +200,7 @@ def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
         if (
             WARP >= team_for(vectors, items) >= SMALLEST_SHRUNK_TEAM
             and -vectors % team_for(vectors, items) * 4 > vectors
+            and loads_per_vector(kernel, lanes) <= most
         ):
             items = min(ceil_div(vectors, team_for(vectors, items) // 4), most)  # or too many would be idle
         while team_for(vectors, items) > LARGEST_TEAM and items < most:

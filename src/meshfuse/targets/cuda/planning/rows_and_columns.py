@@ -55,11 +55,14 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         items = max(items, 2)  # every thread also does the work of one peeled element
     if not _fits(kernel, plan, lanes, items) or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         return
-    if items == 1 and _merges_much(kernel, vectors, vector_bytes):
+    # With two vectors to a thread, a row that would take two warps needs no barrier.
+    fits_a_warp = has_fixed_rows(kernel) and WARP < vectors <= 2 * WARP and _fits(kernel, plan, lanes, 2)
+    if items == 1 and (fits_a_warp or _merges_much(kernel, vectors, vector_bytes)):
         items = 2
     is_light = not peels and (items == 1 or (items * lanes <= FEWEST_ELEMENTS and items * vector_bytes <= LIGHT_BYTES))
     team = team_for(max(vectors, 1), items)
     is_light &= vector_bytes < LIGHT_BYTES or team << (LARGEST_TEAM // team).bit_length() <= ROOMY_THREADS
+    is_light &= team > WARP or instructions(kernel) < MOST_INSTRUCTIONS // 2
     yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, LARGEST_TEAM, (1 + is_light) * LARGEST_TEAM))
 
     widths, counts = [lanes] if peels else halvings(lanes), (items, 2 * items, max(items // 2, 1))
