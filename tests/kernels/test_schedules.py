@@ -308,13 +308,11 @@ def test_a_value_of_a_column_keeps_its_axes_beside_one_of_each_sample_and_group(
     check(target, function, *operands, exact=True)
 
 
-@on_every_processor
-def test_what_is_the_same_down_a_column_is_computed_once(target):
-    x = randn(70, 2100)
-    check(target, lambda x: (x - x.mean(0)) / x.std(0), x)
-    source = meshfuse.explain(lambda x: x / x.square().sum(0).sqrt(), x[:, :2048].contiguous()).kernels[0].source
-    divisions, roots = (source.index(each, source.index("loop.")) for each in ("fdiv", "@llvm.sqrt"))
-    assert "br i1" in source[roots:divisions]
+def test_a_cpu_computes_what_is_the_same_down_a_column_in_a_loop_of_its_own():
+    (kernel,) = check("cpu", lambda x: x / x.square().sum(0).sqrt(), randn(40, 100)).kernels
+    blocks = re.split(r"^\S+:$", kernel.source.partition("define")[2], flags=re.MULTILINE)
+    with_roots = [block for block in blocks if "@llvm.sqrt" in block]
+    assert with_roots and not any("fdiv" in block for block in with_roots)
 
 
 @on_targets

@@ -151,5 +151,5 @@ def test_a_stage_has_one_device_on_every_rank(world):
 @on_ranks(most=2)
 def test_a_call_that_cannot_be_traced_names_the_cause(world):
     layer = mf.distribute(nn.Linear(4, 4), world.mesh(), {})
-    with pytest.raises(mf.ShardingError, match="(?s)cannot trace this call.*same reduction dim"):
+    with pytest.raises(mf.ShardingError, match=r"(?s)cannot trace this call.*same reduction dim"):
         mf.jit(lambda x: x @ layer.weight)(torch.ones(2, 5))

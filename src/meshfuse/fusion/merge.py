@@ -95,7 +95,7 @@ def merge(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
 
 
 def _folded_alike(earlier: Kernel, later: Kernel) -> tuple[Kernel, Kernel] | None:
-    """Where the later kernel pairs the parts of a row, as RoPE and a GLU do, both can take all parts at one position."""
+    """Both kernels with all the parts of a row at one position, if the later pairs them as RoPE and a GLU do."""
     is_read = not {store.buffer for store in earlier.stores}.isdisjoint(later.buffers)
     if not is_read or any(not each.axes or each.kind.is_ordered or has_products(each) for each in (earlier, later)):
         return None
@@ -104,8 +104,9 @@ def _folded_alike(earlier: Kernel, later: Kernel) -> tuple[Kernel, Kernel] | Non
     if axis.extent == run:
         return None if folded is later else (earlier, folded)
     count = exact_quotient(axis.extent, run)
-    is_foldable = isinstance(count, int) and 1 < count <= MAX_FOLDS and not is_fixed_below(run, SHORTEST_FOLDED_RUN)
-    return (fold(earlier, axis, hint(count), run), folded) if is_foldable and not earlier.column_reductions else None
+    if not isinstance(count, int) or not 1 < count <= MAX_FOLDS or is_fixed_below(run, SHORTEST_FOLDED_RUN):
+        return None
+    return None if earlier.column_reductions else (fold(earlier, axis, count, run), folded)
 
 
 def _merge_somehow(earlier: Kernel, later: Kernel, memory: Memory) -> Kernel | Refusal:
