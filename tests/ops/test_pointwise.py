@@ -217,3 +217,14 @@ def test_a_row_over_one_divisor_is_exact_at_every_size(target):
 
     report = check(target, function, any_size, near_one, near_one * divisors, divisors, exact=True)
     assert "divide_all" in report.kernels[0].text
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_bfloat16_rows_over_one_divisor_are_exact_without_dividing(target):
+    """Every dividend, over divisors at both ends of the range, where quotients can be subnormal and tie."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    exponents = torch.tensor([0, 1, 26, 27, 128, 227, 228, 254, 255])
+    significands = torch.tensor([0, 1, 32, 64, 127]) if target == "shim" else torch.arange(128)
+    divisors = (exponents[:, None] * 128 + significands).short().view(torch.bfloat16)
+    report = check(target, lambda a, b: a / b, every, divisors.reshape(-1, 1), exact=True)
+    assert "= divide_all" not in report.kernels[0].text

@@ -87,8 +87,7 @@ class Planner(ABC):
         if kernel.kind is Kind.NESTED:
             yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
             return
-        if not _is_a_wide_transpose(kernel):
-            kernel = self.unrolled(kernel)
+        kernel = self.simplified(kernel)
         yield from self.after_copying(kernel, plan)
         if kernel.kind is Kind.MAP:
             yield from self.maps(kernel, plan)
@@ -123,6 +122,10 @@ class Planner(ABC):
                     else:
                         yield self.in_turn(*separate_first_round(kernel, plan.prefix), plan)
                 yield from self.scans(kernel, plan)
+
+    def simplified(self, kernel: Kernel) -> Kernel:
+        """A map or a reduction that computes the same, in the form that this target runs best."""
+        return kernel if _is_a_wide_transpose(kernel) else self.unrolled(kernel)
 
     def unrolled(self, kernel: Kernel) -> Kernel:
         return unroll_tiny_axes(kernel)

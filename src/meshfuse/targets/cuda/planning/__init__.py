@@ -12,6 +12,7 @@ from meshfuse.targets.cuda.machine import Gpu
 from meshfuse.targets.cuda.planning import attention as attending
 from meshfuse.targets.cuda.planning import columns, large_products, maps, ordered, products, rows, rows_and_columns
 from meshfuse.targets.cuda.planning.measures import has_whole_vectors
+from meshfuse.targets.cuda.planning.quotients import with_reciprocals
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner
 
@@ -21,6 +22,9 @@ _ROWS_OF_ONE_VECTOR = (4, 8)  # elements; such a row is read whole, which is bet
 @dataclass(frozen=True)
 class CudaPlanner(Planner):
     gpu: Gpu
+
+    def simplified(self, kernel: Kernel) -> Kernel:
+        return with_reciprocals(super().simplified(kernel))
 
     def unrolled(self, kernel: Kernel) -> Kernel:
         is_one_vector = has_whole_vectors(kernel) and extent_of(kernel.axes[-1:]) in _ROWS_OF_ONE_VECTOR

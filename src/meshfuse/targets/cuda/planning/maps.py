@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfuse.graph.symbolic import ceil_div, hint, is_multiple, power_of_two
+from meshfuse.graph.symbolic import Axis, ceil_div, hint, is_multiple, power_of_two
 from meshfuse.kernel.interleave import MOST_TURNS
 from meshfuse.kernel.ir import Kernel, extent_of, flat_position, stride_along
 from meshfuse.kernel.scalars import axes_of, looked_up_in
@@ -84,8 +84,9 @@ def _schedules(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map | Tiles | S
 
 def _other_tiles(guess: Tiles | SharedTiles) -> Iterator[Tiles | SharedTiles]:
     if isinstance(guess, SharedTiles):
-        yield from (replace(guess, threads=threads) for threads in BLOCK_SIZES)
-        yield replace(guess, side=guess.side // 2, threads=BLOCK // 2)
+        for side, threads in itertools.product((SHARED_TILE, SHARED_TILE // 2), BLOCK_SIZES):
+            if threads * max(guess.lanes) <= side * side:
+                yield replace(guess, side=side, threads=threads)
         return
     for lanes in (guess.lanes, min(guess.lanes, SMALLEST_TILE)):
         yield from (replace(guess, lanes=lanes, block=block) for block in TILE_BLOCKS)
@@ -102,17 +103,23 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
     if not across:
         return
     along, crosswise = (dividing(lanes, extent_of(axes)) for axes in (innermost_axes(kernel), across))
-    aligned, shared = min(along, crosswise), SharedTiles(across, SHARED_TILE, (along, crosswise), BLOCK)
+    aligned, shared = min(along, crosswise), _shared_tiles(across, along, crosswise)
     staged = crosswise_accesses(kernel, across)
     fits = sum(access.buffer.dtype.itemsize for access in staged) <= MOST_STAGED_BYTES
-    # The squares of several tensors would take a thread too many registers.
-    if fits and (aligned < SMALLEST_TILE or len(staged) > 1):
+    # The squares of several tensors, or small operands for each line, would take a thread too many registers.
+    if fits and (aligned < SMALLEST_TILE or len(staged) > 1 or len(across) > 1):
         yield shared
     side = min(aligned if aligned >= SMALLEST_TILE else lanes, LARGEST_TILE)
     # Along the innermost axis, the block's threads cover one line of the cache.
     yield Tiles(side, across, (8, 32) if side == LARGEST_TILE else (16, 16))
     if fits:
         yield shared
+
+
+def _shared_tiles(across: tuple[Axis, ...], along: int, crosswise: int) -> SharedTiles:
+    """`along` and `crosswise` are the widths of the vectors on each side."""
+    side = SHARED_TILE if along > 1 else SHARED_TILE // 2  # each element that a thread computes takes its own registers
+    return SharedTiles(across, side, (along, crosswise), BLOCK if along == crosswise == LARGEST_TILE else BLOCK // 2)
 
 
 def _flat(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[Map]:

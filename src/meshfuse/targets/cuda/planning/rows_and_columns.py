@@ -26,6 +26,7 @@ from meshfuse.targets.planning import Planner
 from meshfuse.targets.splitting import scattered_axes
 
 CARRIED_BYTES = 192  # per thread, in registers
+TIGHT_BYTES = 128  # the same, in a team so large that a thread has only 128 registers
 LIGHT_BYTES = 96  # the same, where an SM is to hold twice the threads
 ROOMY_THREADS = 768  # of an SM, that leave each enough registers for those bytes and its work
 MOST_INSTRUCTIONS = 40  # for an element, with which the values of two vectors still fit the registers
@@ -57,13 +58,18 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         return
     # With two vectors to a thread, a row that would take two warps needs no barrier.
     fits_a_warp = has_fixed_rows(kernel) and WARP < vectors <= 2 * WARP and _fits(kernel, plan, lanes, 2)
+    fits_a_warp &= instructions(kernel) <= 2 * MOST_INSTRUCTIONS
     if items == 1 and (fits_a_warp or _merges_much(kernel, vectors, vector_bytes)):
         items = 2
     is_light = not peels and (items == 1 or (items * lanes <= FEWEST_ELEMENTS and items * vector_bytes <= LIGHT_BYTES))
     team = team_for(max(vectors, 1), items)
     is_light &= vector_bytes < LIGHT_BYTES or team << (LARGEST_TEAM // team).bit_length() <= ROOMY_THREADS
     is_light &= team > WARP or instructions(kernel) < MOST_INSTRUCTIONS // 2
-    yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, LARGEST_TEAM, (1 + is_light) * LARGEST_TEAM))
+    if team > ROOMY_THREADS // 2 and items * vector_bytes > TIGHT_BYTES:
+        return
+    # A block that shares its SM keeps no loads for the next turn, which costly work has no registers for.
+    block = BLOCK if fits_a_warp and instructions(kernel) > MOST_INSTRUCTIONS else LARGEST_TEAM
+    yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, block, (1 + is_light) * LARGEST_TEAM))
 
     widths, counts = [lanes] if peels else halvings(lanes), (items, 2 * items, max(items // 2, 1))
     for width, block, count in itertools.product(widths, (LARGEST_TEAM, BLOCK), counts):
