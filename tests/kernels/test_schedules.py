@@ -371,3 +371,13 @@ def test_transposes_with_whole_vectors_on_one_side_alone(target):
     (kernel,) = check(target, lambda x, y: y + x.mT, x.mT.contiguous(), x, exact=True).kernels
     (back,) = check(target, lambda x, y: y + x.mT, x, x.mT.contiguous(), exact=True).kernels
     assert "transpos" in kernel.schedule and "transpos" in back.schedule
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_a_long_row_keeps_the_values_that_are_costly_to_compute_again(target):
+    def function(x):
+        costly = (x.square() + 1).log().tanh().erf().sin() + x.cos()
+        return costly * x / costly.square().sum(-1, keepdim=True)
+
+    (kernel,) = check(target, function, randn(3, 20011)).kernels
+    assert "shared memory" in kernel.schedule and "costly values kept" in kernel.schedule

@@ -11,6 +11,8 @@ from meshfuse.kernel.scalars import Apply, Load, Part, Position, Reduction, Rewr
 from meshfuse.loops.points import Point
 from meshfuse.support.concurrency import cached_property
 
+_INSTRUCTIONS_FOR_A_BYTE = 7
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -76,8 +78,8 @@ def _widens(cast: Apply) -> bool:
     return cast.operands[0].dtype.itemsize < cast.dtype.itemsize
 
 
-def worth_keeping_on_chip(kernel: Kernel) -> list[Scalar]:
-    """The fewest bytes an element that spare later passes from reading memory again."""
+def worth_keeping_on_chip(kernel: Kernel, with_costly: bool) -> list[Scalar]:
+    """The fewest bytes an element that spare later passes from reading memory again, and perhaps the costly values."""
 
     def loads_of(scalars: Sequence[Scalar]) -> list[Scalar]:
         return [s for s in elementwise(scalars) if isinstance(s, Load) and len(s.axes) == len(kernel.axes)]
@@ -85,9 +87,27 @@ def worth_keeping_on_chip(kernel: Kernel) -> list[Scalar]:
     def narrowest(*choices: list[Scalar]) -> list[Scalar]:
         return min(choices, key=lambda scalars: sum(scalar.dtype.itemsize for scalar in scalars))
 
-    latest = handed_on(kernel)
+    costly = too_costly_to_repeat(kernel) if with_costly else ()
+    latest = [scalar for scalar in handed_on(kernel) if scalar not in costly]
     mixed = [chosen for scalar in latest for chosen in narrowest([scalar], loads_of([scalar]))]
-    return narrowest(latest, list(dict.fromkeys(mixed)), loads_of(latest))
+    return [*costly, *narrowest(latest, list(dict.fromkeys(mixed)), loads_of(latest))]
+
+
+@functools.lru_cache(maxsize=256)
+def too_costly_to_repeat(kernel: Kernel) -> tuple[Scalar, ...]:
+    """The values that would each spare the later passes many instructions for every byte that keeping it takes."""
+    roots = [root for one in passes_of(kernel)[1:] for root in one.roots]
+
+    def cost(kept: Sequence[Scalar]) -> int:
+        needed = walk(roots, lambda scalar: scalar in kept or isinstance(scalar, Part))
+        repeated = (s for s in needed if isinstance(s, Apply) and s not in kept and len(s.axes) == len(kernel.axes))
+        return sum(scalar.primitive.cost for scalar in repeated)
+
+    chosen: list[Scalar] = []
+    for scalar in sorted(handed_on(kernel), key=cost_of, reverse=True):
+        if cost(chosen) - cost([*chosen, scalar]) >= _INSTRUCTIONS_FOR_A_BYTE * scalar.dtype.itemsize:
+            chosen.append(scalar)
+    return tuple(chosen)
 
 
 @functools.lru_cache(maxsize=256)

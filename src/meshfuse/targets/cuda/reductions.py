@@ -56,7 +56,8 @@ def rows(code: CudaCode, kernel: Kernel, schedule: Rows, bound: Mapping[Axis, Va
         if schedule.residence is Residence.SHARED:
             with code.loop(0, code.size(schedule.items)) as item:
                 _prefetch(code, kernel, walk.point(item, False))
-        kept = Kept(code, worth_keeping_on_chip(kernel), schedule if schedule.residence is Residence.SHARED else None)
+        values = worth_keeping_on_chip(kernel, schedule.keeps_costly)
+        kept = Kept(code, values, schedule if schedule.residence is Residence.SHARED else None)
         passes_in_loops(code, walk, schedule.unroll, kept, True, combine)
     store_rows(code, kernel, row, (code.x if schedule.pieces else member).equals(0))
     if schedule.cluster != 1:

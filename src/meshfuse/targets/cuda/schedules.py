@@ -75,11 +75,13 @@ class Rows:
     carriers: Size | None = None  # blocks that share all the rows, and carry the column reductions along
     unroll: int = 1  # vectors in flight for each thread, where a row is walked in a loop
     blocks_per_sm: int = 1  # the compiler keeps to few enough registers for this many
+    keeps_costly: bool = False  # shared memory also has the values that would take long to compute again
     staged_lanes: int = 0  # rows start misaligned, so a block moves all of its own through shared memory in vectors
 
     def __str__(self) -> str:
         words = [f"rows {self.residence.value}, {self.team} threads to a row, {self.lanes} elements to a vector"]
         words += ["ends peeled"] if self.peels else []
+        words += ["costly values kept between passes"] if self.keeps_costly else []
         words += ["staged in shared memory"] if self.staged_lanes else []
         words += [f"over a cluster of {self.cluster}"] if self.cluster != 1 else []
         words += [f"cut into {self.pieces} pieces"] if self.pieces else []

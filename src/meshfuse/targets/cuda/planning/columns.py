@@ -34,7 +34,7 @@ DEEPEST_BLOCK = 32  # threads down a column; more would leave too few across for
 HEAVY_STATE_BYTES = 32  # per vector; beyond it a block needs so many registers that an SM holds fewer
 COSTLY = 60  # instructions for an element, from which a wide vector's values no longer fit the registers
 COSTLY_LANES = 4
-MOST_VARYING_BYTES = 8
+SMALL_OPERAND_BYTES = 16  # for each column, that fit a thread's 64 registers; heavy states come with twice as many
 CHEAP = 20  # instructions for an element, with which twice the loads in flight still fit the registers
 MOST_IDLE = 8  # of this many threads across, one may have no column
 
@@ -128,7 +128,7 @@ def _in_loops(
     lanes = dividing(widest_lanes(first), _contiguous_columns(first))
     while lanes > 1 and state_bytes(first.reductions) * lanes > COLUMN_STATE_BYTES:
         lanes //= 2
-    lanes = scaled(min(lanes, COSTLY_LANES) if _is_costly(first) else lanes, factors.lanes)
+    lanes = scaled(min(lanes, COSTLY_LANES) if _is_costly(first, lanes) else lanes, factors.lanes)
     schedule, pieces = _shape(gpu, first, plan, lanes, factors, may_split, must_split=bool(kept))
     may_narrow = may_split and factors == _Factors(lanes=factors.lanes) and not reads_down_its_columns(first, plan)
     while may_narrow and pieces == 1 and not kept and lanes > 2 and _is_heavy(first, lanes):
@@ -142,11 +142,13 @@ def _in_loops(
     return planner.after_pieces(split, plan.then(split.partial, replace(schedule, pieces=size), tuned))
 
 
-def _is_costly(kernel: Kernel) -> bool:
-    """Whether it computes much, or reads small tensors that differ both across and down, for each element."""
-    small = (load for load in kernel.loads if load not in kernel.dominant_accesses and kernel.axes[-1] in load.axes)
-    varying_bytes = sum(load.dtype.itemsize for load in small if not load.axes.isdisjoint(kernel.reduced))
-    return instructions(kernel) >= COSTLY or varying_bytes > MOST_VARYING_BYTES
+def _is_costly(kernel: Kernel, lanes: int) -> bool:
+    """Whether it computes so much for each element, or holds so many small operands, that wide vectors would spill."""
+    used = {scalar for one in passes_of(kernel) for scalar in one.scalars}.difference(kernel.dominant_accesses)
+    small = [load for load in kernel.loads if load in used and kernel.axes[-1] in load.axes]
+    # Those that change down a column are read again for every position in flight.
+    held = sum(load.dtype.itemsize * (1 if load.axes.isdisjoint(kernel.reduced) else 3) for load in small)
+    return instructions(kernel) >= COSTLY or held > SMALL_OPERAND_BYTES * (2 if _is_heavy(kernel, lanes) else 1)
 
 
 def _is_heavy(kernel: Kernel, lanes: int) -> bool:

@@ -9,7 +9,7 @@ from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
-from meshfuse.loops.row_passes import merge_passes, passes_of, worth_keeping_on_chip
+from meshfuse.loops.row_passes import merge_passes, passes_of, too_costly_to_repeat, worth_keeping_on_chip
 from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
@@ -45,6 +45,7 @@ LONGEST_CACHED_ROW = 256 * 1024  # bytes; with longer ones, the rows in flight n
 MERGING_STEP = 7  # instructions, for each doubling of a team, with a share of what is done once a row
 MOST_BUSY_LOADS = 9  # of 16 bytes, that a thread holds beside the values of a costly function
 MOST_BUSY_ITEMS = 7
+VERY_COSTLY = 90  # instructions for an element, with which one vector's values fill a thread's registers
 SMALLEST_BUSY_TEAM = 4  # threads, whose vectors fill two sectors of memory
 HELD_ITEMS = (2, 4, 1, 8)  # vectors per thread that are worth trying, the likeliest first
 MOST_HELD_LOADS = 16  # of 16 bytes, which take half of a thread's registers
@@ -161,7 +162,7 @@ def _in_a_clusters_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterator[R
 def _others_in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan, guess: Rows) -> Iterator[Rows]:
     for factor, team in itertools.product((1, 2, 0.5, 4), (BLOCK, LARGEST_TEAM)):
         cluster = min(scaled(plan.size(guess.cluster), factor), gpu.largest_cluster)
-        if schedule := _shared_by(gpu, kernel, plan, cluster, team):
+        if schedule := _shared_by(gpu, kernel, plan, cluster, team, guess.keeps_costly):
             yield schedule
     yield replace(guess, unroll=scaled(guess.unroll, 0.5))
 
@@ -237,9 +238,14 @@ def _with_fewer_threads(gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, items:
 
 
 def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
+    has_costly = instructions(kernel) >= VERY_COSTLY and not kernel.prefixes and too_costly_to_repeat(kernel)
+    return (_keeping(gpu, kernel, plan, True) if has_costly else None) or _keeping(gpu, kernel, plan, False)
+
+
+def _keeping(gpu: Gpu, kernel: Kernel, plan: Plan, keeps_costly: bool) -> Rows | None:
     lanes, _ = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    vector_bytes = _kept_bytes(kernel) * lanes
+    vector_bytes = _kept_bytes(kernel, keeps_costly) * lanes
     cluster = power_of_two(ceil_div(vectors * vector_bytes, ROW_BYTES_PER_BLOCK))
     largest = 1 if kernel.prefixes else gpu.largest_cluster
     if len(passes_of(kernel)) == 1 or not vectors or vectors * vector_bytes > largest * MOST_ROW_BYTES_PER_BLOCK:
@@ -250,19 +256,20 @@ def in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     # Where shared memory leaves an SM few blocks, they are larger. Large clusters of large blocks start slowly.
     block_bytes = vectors * vector_bytes // cluster
     is_tight = block_bytes > (ROW_BYTES_PER_BLOCK if cluster > 2 or _is_busy(kernel) else ROW_BYTES_PER_BLOCK * 7 // 8)
-    return _shared_by(gpu, kernel, plan, cluster, LARGEST_TEAM if is_tight else BLOCK)
+    return _shared_by(gpu, kernel, plan, cluster, LARGEST_TEAM if is_tight else BLOCK, keeps_costly)
 
 
-def _kept_bytes(kernel: Kernel) -> int:
+def _kept_bytes(kernel: Kernel, keeps_costly: bool) -> int:
     """For each element of a row."""
-    return sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel))
+    return sum(scalar.dtype.itemsize for scalar in worth_keeping_on_chip(kernel, keeps_costly))
 
 
-def _shared_by(gpu: Gpu, kernel: Kernel, plan: Plan, cluster: int, team: int) -> Rows | None:
+def _shared_by(gpu: Gpu, kernel: Kernel, plan: Plan, cluster: int, team: int, keeps_costly: bool) -> Rows | None:
     lanes, peels = _row_lanes(kernel)
     items = ceil_div(plan.extent(kernel.reduced) // lanes, cluster * team)
-    if items * team * lanes * _kept_bytes(kernel) + merging_bytes(kernel.reductions) > gpu.shared_bytes:
+    if items * team * lanes * _kept_bytes(kernel, keeps_costly) + merging_bytes(kernel.reductions) > gpu.shared_bytes:
         return None
+    unroll = max(in_flight(lanes) // power_of_two(loads_per_vector(kernel, lanes)), 1)
     return Rows(
         lanes,
         Residence.SHARED,
@@ -270,7 +277,8 @@ def _shared_by(gpu: Gpu, kernel: Kernel, plan: Plan, cluster: int, team: int) ->
         items,
         peels=peels,
         cluster=cluster,
-        unroll=max(in_flight(lanes) // power_of_two(loads_per_vector(kernel, lanes)), 1),
+        unroll=1 if instructions(kernel) >= VERY_COSTLY else unroll,
+        keeps_costly=keeps_costly,
         blocks_per_sm=BLOCKS_PER_SM * BLOCK // (LARGEST_TEAM if plan.is_dynamic else team),
     )
 
