@@ -21,14 +21,21 @@ class _Traffic:
     output_bytes: int
     device: int  # the index of the GPU, or -1 for the CPU
 
-    def _bandwidth(self, time_ms: float) -> float:
+    @property
+    def _moving_time_ms(self) -> float:
+        raise NotImplementedError
+
+    @property
+    def effective_bandwidth_gbs(self) -> float:
+        time_ms = self._moving_time_ms
         return (self.input_bytes + self.output_bytes) / (time_ms * 1e6) if time_ms else 0.0
 
-    def _percentage(self, bandwidth: float) -> float:
+    @property
+    def percentage_peak_bandwidth(self) -> float:
         """A CPU does not say what its peak is."""
         if self.device < 0:
             return math.nan
-        return 100 * bandwidth / pytorch_utils.get_device_properties()["gpu_peak_bandwidth_gbps"]
+        return 100 * self.effective_bandwidth_gbs / pytorch_utils.get_device_properties()["gpu_peak_bandwidth_gbps"]
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,8 @@ class KernelProfile(_Traffic):
     registers: int
 
     @property
-    def effective_bandwidth_gbs(self) -> float:
-        return self._bandwidth(self.time_ms)
-
-    @property
-    def percentage_peak_bandwidth(self) -> float:
-        return self._percentage(self.effective_bandwidth_gbs)
+    def _moving_time_ms(self) -> float:
+        return self.time_ms
 
 
 @dataclass(frozen=True)
@@ -78,14 +81,10 @@ class FusionProfile(_Traffic):
         return sum(kernel.time_ms for kernel in self.kernel_profiles if kernel.scheduler != "communication")
 
     @property
-    def effective_bandwidth_gbs(self) -> float:
-        return self._bandwidth(self.kernel_time_ms)
+    def _moving_time_ms(self) -> float:
+        return self.kernel_time_ms
 
-    @property
-    def percentage_peak_bandwidth(self) -> float:
-        return self._percentage(self.effective_bandwidth_gbs)
-
-    percentage_peak_bandwith = percentage_peak_bandwidth  # as nvFuser spells it
+    percentage_peak_bandwith = _Traffic.percentage_peak_bandwidth  # as nvFuser spells it
 
 
 class PythonProfiler:
