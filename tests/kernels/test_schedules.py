@@ -381,3 +381,13 @@ def test_a_long_row_keeps_the_values_that_are_costly_to_compute_again(target):
 
     (kernel,) = check(target, function, randn(3, 20011)).kernels
     assert "shared memory" in kernel.schedule and "costly values kept" in kernel.schedule
+
+
+@pytest.mark.parametrize("target", ["shim", GPU])
+def test_a_cluster_reads_a_long_and_costly_row_again(target):
+    def entropy(x):
+        logarithms = (5 * x.tanh()).log_softmax(-1)
+        return (logarithms.exp() * logarithms).sum(-1)
+
+    (kernel,) = check(target, entropy, randn(8 if target == "shim" else 140, 70001), in_float64=True).kernels
+    assert "read again" in kernel.schedule and "cluster" in kernel.schedule

@@ -42,6 +42,7 @@ SMALLEST_SHRUNK_TEAM = 8  # threads, which are quartered if over a quarter of a 
 SHORTEST_PEELED_ROW = 16  # vectors that repay the work on a row's two ends
 CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster only adds waiting
 LONGEST_CACHED_ROW = 256 * 1024  # bytes; with longer ones, the rows in flight no longer fit L2
+READING_CLUSTER = 4  # blocks to each of those longer rows
 MERGING_STEP = 7  # instructions, for each doubling of a team, with a share of what is done once a row
 MOST_BUSY_LOADS = 9  # of 16 bytes, that a thread holds beside the values of a costly function
 MOST_BUSY_ITEMS = 7
@@ -69,6 +70,8 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
         yield held_in_registers(held)
     merged = merge_passes(kernel)
     shared = in_shared_memory(gpu, merged, plan)
+    if clustered := _read_again_by_a_cluster(gpu, merged, plan):
+        yield plan.then(merged, clustered)
     if shared and _is_quicker_read_again(gpu, merged, plan):
         yield from _read_again(planner, gpu, merged, plan, may_split)
     if shared:
@@ -101,6 +104,20 @@ def _is_quicker_read_again(gpu: Gpu, kernel: Kernel, plan: Plan) -> bool:
     is_short = plan.extent(kernel.reduced) * element_bytes(kernel) <= LONGEST_CACHED_ROW
     has_many_rows = plan.extent(kernel.parallel) >= gpu.multiprocessors * BLOCKS_PER_SM
     return is_short and has_many_rows and not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
+
+
+def _read_again_by_a_cluster(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
+    """The same for rows that are too long for L2. A cluster to each leaves fewer of them in flight."""
+    is_long = plan.extent(kernel.reduced) * element_bytes(kernel) > LONGEST_CACHED_ROW
+    has_passes = len(passes_of(kernel)) > 1 and not kernel.element_stores and not kernel.prefixes
+    if not (gpu.has_clusters and is_long and has_passes and _is_busy(kernel)):
+        return None
+    if plan.extent(kernel.parallel) * READING_CLUSTER < gpu.multiprocessors * BLOCKS_PER_SM:
+        return None
+    lanes, peels = _row_lanes(kernel)
+    return Rows(
+        lanes, Residence.GLOBAL, BLOCK, 0, peels=peels, cluster=READING_CLUSTER, unroll=unroll_for(kernel, lanes)
+    )
 
 
 def _read_again(
