@@ -37,21 +37,19 @@ def _release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _measure(step: Callable[[], Tensor], device: torch.device, samples: int) -> tuple[Figures, Tensor]:
-    is_gpu = device.type == "cuda"
+def _measure_alone(step: Callable[[], Tensor], device: torch.device, samples: int) -> Figures:
+    """On a GPU, where no other backend may hold any memory."""
     torch.compiler.reset()
     _release_memory()
     used, held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     for _ in range(_WARM_UP_STEPS):
         step()
-    if is_gpu:
-        _release_memory()
-        torch.cuda.reset_peak_memory_stats()
+    _release_memory()
+    torch.cuda.reset_peak_memory_stats()
     figures = median_seconds({"seconds": step}, wall_seconds, device, samples)
-    if is_gpu:
-        figures["used_bytes"] = torch.cuda.max_memory_allocated() - used
-        figures["held_bytes"] = torch.cuda.max_memory_reserved() - held
-    return figures, step().to("cpu", copy=True)
+    figures["used_bytes"] = torch.cuda.max_memory_allocated() - used
+    figures["held_bytes"] = torch.cuda.max_memory_reserved() - held
+    return figures
 
 
 def run(options: argparse.Namespace) -> int:
@@ -63,12 +61,18 @@ def run(options: argparse.Namespace) -> int:
         for name in names:
             instance = Instance(MODELS[name], device, options.layers)
             row: Row = {}
-            outputs = []
+            steps, outputs = {}, []
+            torch.compiler.reset()
             for backend in options.backends:
                 with results.surviving_failure(name, backend):
-                    row[backend], output = _measure(instance.step_under(backend), device, options.samples)
-                    outputs.append(output)
-                    row[backend]["difference"] = relative_error([output], outputs[:1])
+                    step = instance.step_under(backend)
+                    figures = _measure_alone(step, device, options.samples) if device.type == "cuda" else {}
+                    outputs.append(step().to("cpu", copy=True))
+                    row[backend] = figures | {"difference": relative_error(outputs[-1:], outputs[:1])}
+                    steps[backend] = step
+            if device.type == "cpu":  # whose speed drifts, so the backends take turns
+                for backend, seconds in median_seconds(steps, wall_seconds, device, options.samples).items():
+                    row[backend]["seconds"] = seconds
             results.add(name, row)
     print()
     results.print_speedups("seconds", "speed")

@@ -179,6 +179,7 @@ def _settle(state: dict[str, Any], device: torch.device | None) -> None:
     """Move a parameter's state to the device, and let CUDA graphs update it where it is."""
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
+            # On a rank outside its mesh, a DTensor is on the CPU, and stays there whatever `to` is given.
             if device and value.device != device and not isinstance(value, DTensor):
                 state[name] = value.to(device)
             torch._dynamo.mark_static_address(state[name], guard=False)

@@ -65,9 +65,7 @@ class RowPrefetch:
     def emit(self, number: int, point: Point) -> None:
         """For one vector of the pass with that number."""
         kernel, inner = self._kernel, self._kernel.reduced[-1]
-        if number >= len(self._parts):
-            return
-        start, stop = self._parts[number]
+        start, stop = self._parts[number] if number < len(self._parts) else (0, 0)
         if start == stop:
             return
         position = substitute(point.positions[inner], {lane_axis(point.lanes): 0})

@@ -106,6 +106,11 @@ def _is_quicker_read_again(gpu: Gpu, kernel: Kernel, plan: Plan) -> bool:
     return is_short and has_many_rows and not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
 
 
+def _unroll_to_read_again(kernel: Kernel, lanes: int) -> int:
+    """With more than 128 registers to a thread, an SM would hold just one block."""
+    return unroll_for(kernel, lanes) // (2 if instructions(kernel) >= VERY_COSTLY else 1)
+
+
 def _read_again_by_a_cluster(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     """The same for rows that are too long for L2. A cluster to each leaves fewer of them in flight."""
     is_long = plan.extent(kernel.reduced) * element_bytes(kernel) > LONGEST_CACHED_ROW
@@ -115,9 +120,8 @@ def _read_again_by_a_cluster(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | Non
     if plan.extent(kernel.parallel) * READING_CLUSTER < gpu.multiprocessors * BLOCKS_PER_SM:
         return None
     lanes, peels = _row_lanes(kernel)
-    return Rows(
-        lanes, Residence.GLOBAL, BLOCK, 0, peels=peels, cluster=READING_CLUSTER, unroll=unroll_for(kernel, lanes)
-    )
+    unroll = _unroll_to_read_again(kernel, lanes)
+    return Rows(lanes, Residence.GLOBAL, BLOCK, 0, peels=peels, cluster=READING_CLUSTER, unroll=unroll)
 
 
 def _read_again(
@@ -126,7 +130,7 @@ def _read_again(
     """Pieces fill the GPU with blocks `waves` times over."""
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), plan.extent(kernel.reduced) // lanes
-    unroll = scaled(unroll_for(kernel, lanes), unrolling)
+    unroll = scaled(_unroll_to_read_again(kernel, lanes), unrolling)
     schedule = Rows(lanes, Residence.GLOBAL, BLOCK, items=0, peels=peels, unroll=unroll)
     blocks = scaled(gpu.multiprocessors * BLOCKS_PER_SM, waves)
     pieces = min(ceil_div(blocks, rows), vectors // (BLOCK * SHORTEST_PIECE))
