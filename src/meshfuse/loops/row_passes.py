@@ -1,7 +1,7 @@
 """The passes that a kernel makes over a row, and how to make fewer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from meshfuse.graph import primitives as P
@@ -43,6 +43,12 @@ def elementwise(roots: Sequence[Scalar]) -> list[Scalar]:
     return walk(roots, lambda scalar: isinstance(scalar, Part))
 
 
+def steps_of(roots: Sequence[Scalar], at_hand: Collection[Scalar] = ()) -> list[Apply]:
+    """What a pass has to compute for `roots`, if the values `at_hand` are kept from earlier ones."""
+    needed = walk(roots, lambda scalar: scalar in at_hand or isinstance(scalar, Part))
+    return [scalar for scalar in needed if isinstance(scalar, Apply) and scalar not in at_hand]
+
+
 def passes_of(kernel: Kernel) -> list[Pass]:
     """Stores come last, so that a buffer updated in place has been read by then."""
     stages = max((reduction.stage for reduction in kernel.row_reductions), default=0)
@@ -55,9 +61,7 @@ def passes_of(kernel: Kernel) -> list[Pass]:
 
 def cost_of(scalar: Scalar) -> int:
     """Instructions to compute it again, beside what is the same along a whole row."""
-    return sum(
-        part.primitive.cost for part in elementwise([scalar]) if isinstance(part, Apply) and part.axes == scalar.axes
-    )
+    return sum(step.primitive.cost for step in steps_of([scalar]) if step.axes == scalar.axes)
 
 
 def handed_on(kernel: Kernel) -> list[Scalar]:
@@ -99,9 +103,7 @@ def too_costly_to_repeat(kernel: Kernel) -> tuple[Scalar, ...]:
     roots = [root for one in passes_of(kernel)[1:] for root in one.roots]
 
     def cost(kept: Sequence[Scalar]) -> int:
-        needed = walk(roots, lambda scalar: scalar in kept or isinstance(scalar, Part))
-        repeated = (s for s in needed if isinstance(s, Apply) and s not in kept and len(s.axes) == len(kernel.axes))
-        return sum(scalar.primitive.cost for scalar in repeated)
+        return sum(step.primitive.cost for step in steps_of(roots, kept) if len(step.axes) == len(kernel.axes))
 
     chosen: list[Scalar] = []
     for scalar in sorted(handed_on(kernel), key=cost_of, reverse=True):

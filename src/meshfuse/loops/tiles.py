@@ -42,7 +42,8 @@ def crosswise_axes(kernel: Kernel, value_of: Callable[[Size], int] = hint) -> tu
 
 
 def untiled_axes(kernel: Kernel, across: Sequence[Axis]) -> list[Axis]:
-    return [axis for axis in kernel.axes if axis not in (*across, *innermost_axes(kernel))]
+    tiled = (*across, *innermost_axes(kernel))
+    return [axis for axis in kernel.axes if axis not in tiled]
 
 
 def crosswise_accesses(kernel: Kernel, across: tuple[Axis, ...]) -> list[Access]:

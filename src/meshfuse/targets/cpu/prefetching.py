@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from meshfuse.graph.symbolic import Size, substitute
 from meshfuse.kernel.ir import Access, Kernel
-from meshfuse.kernel.scalars import TRUE, Apply, Part, Scalar, looked_up_in, walk
+from meshfuse.kernel.scalars import TRUE, Scalar, looked_up_in
 from meshfuse.loops.ir import Prefetch, Value
 from meshfuse.loops.points import Point, lane_axis
-from meshfuse.loops.row_passes import Pass
+from meshfuse.loops.row_passes import Pass, steps_of
 from meshfuse.targets.cpu.code import CpuCode
 from meshfuse.targets.cpu.walks import task_at
 
@@ -80,9 +80,8 @@ def _costs(kernel: Kernel, passes: Sequence[Pass], kept: Sequence[Scalar]) -> li
     """Instructions for each element in each pass."""
     costs, at_hand = [], set[Scalar]()
     for one in passes:
-        scalars = set(walk(one.roots, lambda scalar: scalar in at_hand or isinstance(scalar, Part))) - at_hand
-        applied = (s for s in scalars if isinstance(s, Apply) and not s.axes.isdisjoint(kernel.reduced))
+        steps = (step for step in steps_of(one.roots, at_hand) if not step.axes.isdisjoint(kernel.reduced))
         merging = sum(_COSTLY_MERGE for reduction in one.reductions if len(reduction.dtypes) > 1)
-        costs.append(_LEAST_COST + merging + sum(scalar.primitive.cost for scalar in applied))
+        costs.append(_LEAST_COST + merging + sum(step.primitive.cost for step in steps))
         at_hand.update(set(kept) & set(one.scalars))
     return costs

@@ -41,7 +41,7 @@ class Tiles:
 
 @dataclass(frozen=True)
 class SharedTiles:
-    """A block transposes a square through shared memory, where one of its sides has no wide aligned vectors."""
+    """A block transposes a square through shared memory, with vectors of another width on each side if need be."""
 
     across: tuple[Axis, ...]
     side: int

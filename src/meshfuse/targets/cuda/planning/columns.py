@@ -88,13 +88,12 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
 
 
 def reads_down_its_columns(kernel: Kernel, plan: Plan) -> bool:
-    """Whether it reads some tensors once, against their grain, where a deep block's threads still use whole sectors."""
+    """Whether it reads one tensor once, against its grain, where a deep block's threads still use whole sectors."""
     accesses = against_the_grain(kernel, plan)
-    if not accesses or kernel.kind is not Kind.ROWS or kernel.reduces_innermost or len(passes_of(kernel)) > 1:
+    if len(accesses) != 1 or kernel.kind is not Kind.ROWS or kernel.reduces_innermost or len(passes_of(kernel)) > 1:
         return False
-    down = kernel.reduced[-1]
-    are_read = all(isinstance(access, Load) and stride_along(access, down) == 1 for access in accesses)
-    return are_read and len(accesses) == 1 and plan.size(down.extent) >= DEEPEST_BLOCK
+    access, down = accesses[0], kernel.reduced[-1]
+    return isinstance(access, Load) and stride_along(access, down) == 1 and plan.size(down.extent) >= DEEPEST_BLOCK
 
 
 def _has_long_odd_rows(kernel: Kernel) -> bool:
@@ -168,7 +167,8 @@ def _shape(
         return wastes_threads or (not may_split and vectors < across * gpu.multiprocessors)
 
     narrowest = 8 if lanes > 2 else 16  # threads whose vectors still fill a sector or two
-    while across > narrowest and (is_too_wide(across) or reads_down_its_columns(kernel, plan)):
+    is_best_deep = reads_down_its_columns(kernel, plan)
+    while across > narrowest and (is_best_deep or is_too_wide(across)):
         across //= 2
     across = min(scaled(across, factors.across), threads)
     down = min(threads // across, power_of_two(length))

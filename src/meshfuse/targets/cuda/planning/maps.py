@@ -107,12 +107,13 @@ def _tiles(kernel: Kernel) -> Iterator[Tiles | SharedTiles]:
     staged = crosswise_accesses(kernel, across)
     fits = sum(access.buffer.dtype.itemsize for access in staged) <= MOST_STAGED_BYTES
     # The squares of several tensors, or small operands for each line, would take a thread too many registers.
-    if fits and (aligned < SMALLEST_TILE or len(staged) > 1 or len(across) > 1):
+    prefers_shared = aligned < SMALLEST_TILE or len(staged) > 1 or len(across) > 1
+    if fits and prefers_shared:
         yield shared
     side = min(aligned if aligned >= SMALLEST_TILE else lanes, LARGEST_TILE)
     # Along the innermost axis, the block's threads cover one line of the cache.
     yield Tiles(side, across, (8, 32) if side == LARGEST_TILE else (16, 16))
-    if fits:
+    if fits and not prefers_shared:
         yield shared
 
 

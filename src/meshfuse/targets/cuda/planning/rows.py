@@ -99,11 +99,20 @@ def _is_busy(kernel: Kernel) -> bool:
     return 4 * instructions(kernel) >= 3 * instructions_hidden(kernel)
 
 
+def _hides_a_second_reading(kernel: Kernel) -> bool:
+    """Whether reading a row again, mostly from L2, would hide behind arithmetic."""
+    return not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
+
+
+def _stays_in_l2(kernel: Kernel, plan: Plan) -> bool:
+    """Whether a row does, with a block to each."""
+    return plan.extent(kernel.reduced) * element_bytes(kernel) <= LONGEST_CACHED_ROW
+
+
 def _is_quicker_read_again(gpu: Gpu, kernel: Kernel, plan: Plan) -> bool:
-    """A second reading, mostly from L2, hides behind arithmetic. Without shared memory an SM holds more blocks."""
-    is_short = plan.extent(kernel.reduced) * element_bytes(kernel) <= LONGEST_CACHED_ROW
+    """Without shared memory an SM holds more blocks."""
     has_many_rows = plan.extent(kernel.parallel) >= gpu.multiprocessors * BLOCKS_PER_SM
-    return is_short and has_many_rows and not kernel.element_stores and not kernel.prefixes and _is_busy(kernel)
+    return _stays_in_l2(kernel, plan) and has_many_rows and _hides_a_second_reading(kernel)
 
 
 def _unroll_to_read_again(kernel: Kernel, lanes: int) -> int:
@@ -112,10 +121,9 @@ def _unroll_to_read_again(kernel: Kernel, lanes: int) -> int:
 
 
 def _read_again_by_a_cluster(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
-    """The same for rows that are too long for L2. A cluster to each leaves fewer of them in flight."""
-    is_long = plan.extent(kernel.reduced) * element_bytes(kernel) > LONGEST_CACHED_ROW
-    has_passes = len(passes_of(kernel)) > 1 and not kernel.element_stores and not kernel.prefixes
-    if not (gpu.has_clusters and is_long and has_passes and _is_busy(kernel)):
+    """For rows that are too long for L2. A cluster to each leaves fewer of them in flight."""
+    is_read_again = len(passes_of(kernel)) > 1 and _hides_a_second_reading(kernel)
+    if not gpu.has_clusters or not is_read_again or _stays_in_l2(kernel, plan):
         return None
     if plan.extent(kernel.parallel) * READING_CLUSTER < gpu.multiprocessors * BLOCKS_PER_SM:
         return None
