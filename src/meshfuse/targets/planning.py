@@ -5,6 +5,7 @@ the schedules of each kind. Planning is pure: it depends on the kernel, its size
 After its guesses, each list goes on with variations of them, the most promising first.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -88,21 +89,25 @@ class Planner(ABC):
             yield self.in_turn(*separate_scope(kernel, plan.prefix), plan)
             return
         kernel = self.simplified(kernel)
-        yield from self.after_copying(kernel, plan)
+        copying, as_it_lies = self.after_copying(kernel, plan), self._as_it_lies(kernel, plan, may_split)
+        if self.reads_well_against_the_grain(kernel, plan):
+            yield from alternating(as_it_lies, copying)
+        else:
+            yield from itertools.chain(copying, as_it_lies)
+
+    def _as_it_lies(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
+        """The plans of a map or a reduction that copy none of its tensors to another layout."""
         if kernel.kind is Kind.MAP:
             yield from self.maps(kernel, plan)
         elif kernel.kind is Kind.ROWS_AND_COLUMNS:
             yield from self.rows_and_columns(kernel, plan)
             yield self.in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan)
+        elif not self.runs_along_rows(kernel):
+            yield from self.columns(kernel, plan, may_split)
+        elif may_split and scattered_axes(kernel, plan):
+            yield from alternating(self.columns(kernel, plan, may_split), self.rows(kernel, plan, may_split))
         else:
-            yield from self._reductions(kernel, plan, may_split)
-
-    def _reductions(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
-        if not self.runs_along_rows(kernel):
-            return self.columns(kernel, plan, may_split)
-        if may_split and scattered_axes(kernel, plan):
-            return alternating(self.columns(kernel, plan, may_split), self.rows(kernel, plan, may_split))
-        return self.rows(kernel, plan, may_split)
+            yield from self.rows(kernel, plan, may_split)
 
     def _in_order(self, kernel: Kernel, plan: Plan, may_split: bool) -> Iterator[Plan]:
         match kernel.kind:
@@ -133,6 +138,10 @@ class Planner(ABC):
     def runs_along_rows(self, kernel: Kernel) -> bool:
         """Whether vectors should run along a row, and not across neighbouring rows."""
         return kernel.reduces_innermost
+
+    def reads_well_against_the_grain(self, kernel: Kernel, plan: Plan) -> bool:
+        """Whether the best guess is to do without the copy that `after_copying` makes."""
+        return False
 
     def after_copying(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
         """If a large reduction walks a tensor against its grain, copying it in tiles is the faster way."""

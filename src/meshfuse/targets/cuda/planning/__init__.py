@@ -30,10 +30,8 @@ class CudaPlanner(Planner):
         is_one_vector = has_whole_vectors(kernel) and extent_of(kernel.axes[-1:]) in _ROWS_OF_ONE_VECTOR
         return kernel if is_one_vector and not has_small_windows(kernel) else super().unrolled(kernel)
 
-    def after_copying(self, kernel: Kernel, plan: Plan) -> Iterator[Plan]:
-        if columns.reads_down_its_columns(kernel, plan):
-            yield next(self.columns(kernel, plan, may_split=True))
-        yield from super().after_copying(kernel, plan)
+    def reads_well_against_the_grain(self, kernel: Kernel, plan: Plan) -> bool:
+        return columns.reads_down_its_columns(kernel, plan)
 
     def products(self, product: Product, plan: Plan) -> Iterator[Plan]:
         return products.candidates(self, self.gpu, product, plan)
