@@ -222,14 +222,3 @@ def align(left: Sequence[Axis], right: Sequence[Axis]) -> dict[Axis, Size] | Non
     for axis, index in reversed(steps):
         indices[axis] = substitute(index, indices)
     return indices
-
-
-def innermost_run(kernel: Kernel) -> tuple[Axis, ...]:
-    """The last axis and the parallel ones before it that large accesses walk as one, such as groups of channels."""
-    run = kernel.axes[-1:]
-    for axis in reversed(kernel.axes[:-1]):
-        strides = [(stride_along(a, axis), stride_along(a, kernel.axes[-1])) for a in kernel.dominant_accesses]
-        if axis in kernel.reduced or any(inner is None or outer != inner * extent_of(run) for outer, inner in strides):
-            break
-        run = (axis, *run)
-    return run

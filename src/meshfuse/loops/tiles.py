@@ -6,7 +6,6 @@ A square tile, as wide as a vector, is read along the axis that suits each tenso
 from collections.abc import Callable, Sequence
 
 from meshfuse.graph.symbolic import Axis, Size, hint
-from meshfuse.kernel.axes import innermost_run
 from meshfuse.kernel.ir import Access, Kernel, digits_of, extent_of, stride_along
 from meshfuse.kernel.scalars import TRUE, Load, axes_of
 from meshfuse.loops.ir import Transpose, Value
@@ -16,8 +15,14 @@ _SHORTEST_SIDE = 4
 
 
 def innermost_axes(kernel: Kernel) -> tuple[Axis, ...]:
-    """The axes of a tile's side that most tensors are contiguous along. A reduction has only its last."""
-    return kernel.axes[-1:] if kernel.reduced else innermost_run(kernel)
+    """The last axes of a map that its large accesses walk as one, such as the groups and channels of a group norm."""
+    run = kernel.axes[-1:]
+    for axis in () if kernel.reduced else reversed(kernel.axes[:-1]):
+        strides = [(stride_along(a, axis), stride_along(a, kernel.axes[-1])) for a in kernel.dominant_accesses]
+        if any(inner is None or outer != inner * extent_of(run) for outer, inner in strides):
+            break
+        run = (axis, *run)
+    return run
 
 
 def crosswise_axes(kernel: Kernel, value_of: Callable[[Size], int] = hint) -> tuple[Axis, ...]:

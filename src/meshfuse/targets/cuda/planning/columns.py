@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from meshfuse.graph.symbolic import Size, ceil_div, power_of_two
-from meshfuse.kernel.axes import innermost_run
 from meshfuse.kernel.ir import Kernel, extent_of, stride_along
 from meshfuse.kernel.scalars import Load
 from meshfuse.kernel.scopes import Kind
@@ -187,4 +186,12 @@ def _shape(
 
 
 def _contiguous_columns(kernel: Kernel) -> Size:
-    return extent_of(innermost_run(kernel))
+    """Unlike `innermost_axes`, it stops at a tensor that is read against its grain, which wide vectors slow."""
+    run = kernel.axes[-1:]
+    for axis in reversed(kernel.axes[:-1]):
+        if axis in kernel.reduced or any(
+            stride_along(access, axis) != extent_of(run) for access in kernel.dominant_accesses
+        ):
+            break
+        run = (axis, *run)
+    return extent_of(run)
