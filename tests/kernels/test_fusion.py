@@ -31,6 +31,16 @@ def swiglu(x):
     return F.silu(gate) * up
 
 
+def token_shift(x, gate, mix):
+    gated = x * gate
+    return gated + mix * F.pad(gated, (0, 0, 1, -1))
+
+
+def differences(x, y):
+    total = x + y
+    return total[1:] - total[:-1]
+
+
 def adamw(weight, gradient, mean, variance):
     mean.lerp_(gradient, 0.1)
     variance.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
@@ -47,6 +57,9 @@ FUSIONS = {
     "RoPE": (rope, HEADS, TABLE, TABLE),
     "QK norm + RoPE": (lambda x, weight, cos, sin: rope(rms_norm(x, weight), cos, sin), HEADS, (64,), TABLE, TABLE),
     "RMSNorm + SwiGLU": (lambda x, weight: swiglu(rms_norm(x, weight)), HEADS, (64,)),
+    "gate + token shift": (token_shift, HEADS, HEADS, (64,)),
+    "differences of a sum": (differences, ROWS, ROWS),
+    "a sum, and its cat with a skip": (lambda x, y, z: (torch.cat((x + y, z), 1), F.silu(x + y)), HEADS, HEADS, HEADS),
     "AdamW": (adamw, ROWS, ROWS, ROWS, ROWS),
 }
 

@@ -275,6 +275,19 @@ def test_a_map_that_stores_in_two_layouts(target, shape):
 
 
 @on_targets
+@pytest.mark.parametrize(
+    "length, bias_rows, is_staged", [(65, 1, True), (129, 1, False), (145, 1, True), (49, 7, True), (145, 7, False)]
+)
+def test_odd_rows_are_not_staged_into_the_same_banks_or_beside_a_shared_bias(target, length, bias_rows, is_staged):
+    def function(x, bias):
+        return x + bias - (x + bias).amax(-1, keepdim=True)
+
+    operands = (whole_numbers(*shape, length, dtype=torch.bfloat16) for shape in [(5, 7), (bias_rows,)])
+    (kernel,) = check(target, function, *operands, exact=True).kernels
+    assert target == "cpu" or ("staged" in kernel.schedule) == is_staged
+
+
+@on_targets
 def test_a_reduction_over_two_layouts_transposes_first(target):
     x, y = whole_numbers(512, 520), whole_numbers(520, 512)
     (kernel,) = check(target, lambda x, y: (x * y.mT).sum(-1), x, y, exact=True).kernels

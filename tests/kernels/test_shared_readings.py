@@ -31,6 +31,17 @@ def test_columns_of_each_sheet_are_carried_along_the_rows(target, shape, dim):
 
 
 @on_targets
+@pytest.mark.parametrize("length, is_carried", [(9, False), (36, False), (48, True), (197, False)])
+def test_the_gradient_of_a_shared_bias_is_carried_only_if_its_rows_fill_sectors(target, length, is_carried):
+    def function(x):
+        centred = x - x.amax(-1, keepdim=True)
+        return centred, centred.sum(0)
+
+    (kernel,) = check(target, function, whole_numbers(40, 21, length), exact=True).kernels
+    assert target == "cpu" or ("carried" in kernel.schedule) == is_carried
+
+
+@on_targets
 def test_sheets_of_symbolic_sizes(target):
     def function(x):
         return x.sum(-1), x.sum(1)

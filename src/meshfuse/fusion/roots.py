@@ -71,6 +71,11 @@ def _is_overlapping(view: Node) -> bool:
     return hint(view.numel) >= 2 * _spread(view, source) * hint(source.numel) > 0
 
 
+def _displaces(user: Node) -> bool:
+    """Whether it has the elements of an operand at other positions than their own, as a slice or a pad does."""
+    return _padded_by(user) is not None or (user.is_view and hint(user.numel) < hint(user.inputs[0].numel))
+
+
 def _repeats_along_rows(view: Node) -> bool:
     (source, *_), is_a_broadcast = view.inputs, isinstance(view.op, View) and len(view.shape) > 1
     return is_a_broadcast and source.shape == (*view.shape[:-1], 1)
@@ -90,16 +95,18 @@ def _before_widening(node: Node) -> Node:
     return source if source.inputs and source.numel == node.numel else node
 
 
+def _padded_by(node: Node) -> Node | None:
+    """What it puts a constant border around, if that is all it does."""
+    pieces = [piece for piece in node.inputs if not isinstance(piece.op, Full)]
+    return pieces[0] if isinstance(node.op, Cat | Scatter) and len(pieces) == 1 else None
+
+
 def _before_padding(node: Node) -> Node:
     """What a constant border was put around, if that is computed too. Its rows are the ones likely to be aligned."""
-    pieces = [piece for piece in node.inputs if not isinstance(piece.op, Full)]
-    if not isinstance(node.op, Cat | Scatter) or len(pieces) != 1 or pieces[0].is_view:
+    inside = _padded_by(node)
+    if inside is None or inside.is_view or not inside.inputs or isinstance(inside.op, InMemory | ALONG_A_DIM):
         return node
-    return (
-        _before_padding(pieces[0])
-        if pieces[0].inputs and not isinstance(pieces[0].op, InMemory | ALONG_A_DIM)
-        else node
-    )
+    return _before_padding(inside)
 
 
 def choose_roots(graph: Graph) -> set[Node]:
@@ -128,6 +135,7 @@ class _Uses:
         self.count: dict[Node, int] = dict.fromkeys(graph.nodes, 0)
         self.spread: dict[Node, float] = dict.fromkeys(graph.nodes, 1)
         self.overlapped: set[Node] = set()  # by windows, which take each element several times
+        self.displaced: set[Node] = set()  # by a user that could not share the kernel of a root
         self.spread_over_rows: set[Node] = set()  # and not just along the last dim
         self.leaves_device: set[Node] = set()
         self.only_in: dict[Node, tuple[Node, ...]] = {}  # the one key or scanned state that it is computed for
@@ -144,6 +152,8 @@ class _Uses:
                     self.spread_over_rows.add(node)
                 if user.is_view and (user in self.overlapped or _is_overlapping(user)):
                     self.overlapped.add(node)
+                if _displaces(user) or ((user.is_view or user.widens) and user in self.displaced):
+                    self.displaced.add(node)
                 if user.type and (user.device != node.device or user in self.leaves_device):
                     self.leaves_device.add(node)
             self._note_only_use(node, users[node])
@@ -204,5 +214,7 @@ def _is_worth_a_root(node: Node, summary: _Inlined, uses: _Uses) -> bool:
         return True
     # What is used again afterwards is likely to be read anyway, by the kernels that would compute this node again.
     extra_bytes = sum(size for root, size in summary.reads.items() if uses.last[root] <= uses.time[node])
-    saves_traffic = extra_bytes >= 2 * _bytes(node) or sum(summary.reads.values()) >= 3 * _bytes(node)
+    is_better_repeated = node in uses.displaced and summary.cost <= MAX_BROADCAST_COST  # its root would be stored
+    saves_traffic = extra_bytes >= 2 * _bytes(node) and not is_better_repeated
+    saves_traffic |= sum(summary.reads.values()) >= 3 * _bytes(node)
     return is_shared and (summary.cost > MAX_REPEATED_COST or saves_traffic)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 PRIMITIVES: dict[str, "Primitive"] = {}
+INSTRUCTIONS_PER_BYTE = 7  # that run while memory moves a byte, on an H200; more where memory is slower
 
 
 @dataclass(frozen=True)

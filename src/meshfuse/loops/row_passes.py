@@ -11,8 +11,6 @@ from meshfuse.kernel.scalars import Apply, Load, Part, Position, Reduction, Rewr
 from meshfuse.loops.points import Point
 from meshfuse.support.concurrency import cached_property
 
-_INSTRUCTIONS_FOR_A_BYTE = 7
-
 
 @dataclass(frozen=True)
 class Pass:
@@ -107,7 +105,7 @@ def too_costly_to_repeat(kernel: Kernel) -> tuple[Scalar, ...]:
 
     chosen: list[Scalar] = []
     for scalar in sorted(handed_on(kernel), key=cost_of, reverse=True):
-        if cost(chosen) - cost([*chosen, scalar]) >= _INSTRUCTIONS_FOR_A_BYTE * scalar.dtype.itemsize:
+        if cost(chosen) - cost([*chosen, scalar]) >= P.INSTRUCTIONS_PER_BYTE * scalar.dtype.itemsize:
             chosen.append(scalar)
     return tuple(chosen)
 

@@ -101,7 +101,7 @@ class Planner(ABC):
             yield from self.maps(kernel, plan)
         elif kernel.kind is Kind.ROWS_AND_COLUMNS:
             yield from self.rows_and_columns(kernel, plan)
-            yield self.in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan)
+            yield self.columns_apart(kernel, plan)
         elif not self.runs_along_rows(kernel):
             yield from self.columns(kernel, plan, may_split)
         elif may_split and scattered_axes(kernel, plan):
@@ -196,6 +196,10 @@ class Planner(ABC):
         for part in parts:
             plan = next(self.candidates(part, plan, may_split))
         return plan
+
+    def columns_apart(self, kernel: Kernel, plan: Plan) -> Plan:
+        """Runs a kernel that reduces both ways as one launch for its rows, and others for its columns."""
+        return self.in_turn(*separate_columns(kernel, f"{plan.prefix}passed_"), plan)
 
     def after_pieces(self, split: Split, plan: Plan) -> Plan:
         """Adds the launches that follow a plan's launch of `split.partial`."""

@@ -1,6 +1,7 @@
 """What all the heuristics ask about a kernel, and the numbers that they share."""
 
 from meshfuse.graph.combiners import Simple
+from meshfuse.graph.primitives import INSTRUCTIONS_PER_BYTE
 from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
 from meshfuse.kernel.ir import Kernel, extent_of
 from meshfuse.kernel.scalars import Apply, Load, Reduction
@@ -9,10 +10,11 @@ from meshfuse.targets.cuda.schedules import LARGEST_TEAM
 
 BLOCKS_PER_SM = 4
 BYTES_PER_BLOCK = 8 * 1024  # with fewer, starting blocks takes longer than moving their data
+ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one loads while another computes
 VECTORS_IN_FLIGHT = 4  # per thread, which with a half-full SM covers the latency of memory
 SHORTEST_PIECE = 8  # vectors per thread, below which a second launch costs more than it gains
+LINE_ELEMENTS = 64  # 16-bit elements in a line of the cache
 FULL_WAVE = 0.85  # the fraction of the GPU's slots beyond which filling more gains nothing
-INSTRUCTIONS_PER_BYTE = 7  # on an H200, and more where memory is slower
 _INSTRUCTIONS_OF_A_STATE = 6  # for an element to join a peak and a sum, or a mean and a variance
 COLUMN_STATE_BYTES = 128  # per thread and vector; they pass through shared memory
 

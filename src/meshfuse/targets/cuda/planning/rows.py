@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from meshfuse.graph.symbolic import ceil_div, is_multiple, power_of_two
-from meshfuse.kernel.ir import Kernel, extent_of
+from meshfuse.kernel.ir import Kernel
 from meshfuse.kernel.split import split_rows
 from meshfuse.loops.networks import halvings
 from meshfuse.loops.positions import dividing
@@ -14,10 +14,11 @@ from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     BLOCKS_PER_SM,
     BYTES_PER_BLOCK,
+    LINE_ELEMENTS,
+    ROW_BYTES_PER_BLOCK,
     SHORTEST_PIECE,
     element_bytes,
     has_fixed_rows,
-    has_whole_vectors,
     in_flight,
     instructions,
     instructions_hidden,
@@ -27,17 +28,13 @@ from meshfuse.targets.cuda.planning.measures import (
     unroll_for,
     widest_lanes,
 )
+from meshfuse.targets.cuda.planning.staged_rows import staged_rows
 from meshfuse.targets.cuda.schedules import BLOCK, BLOCK_SIZES, LARGEST_TEAM, Residence, Rows
-from meshfuse.targets.cuda.staging import dense_accesses
 from meshfuse.targets.plan import Plan
 from meshfuse.targets.planning import Planner, alternating, scaled
 
-ROW_BYTES_PER_BLOCK = 64 * 1024  # so that an SM holds several blocks, and one loads while another computes
 MOST_ROW_BYTES_PER_BLOCK = 88 * 1024  # with the states that it merges, a block then still fits every GPU
-LONGEST_STAGED_ROW = 256  # elements; in a longer row, peeling the ends costs less than staging all of it
-STAGED_ELEMENTS = 32  # per thread, in registers
 SHORT_ROW = 16  # vectors; so few leave a team's threads idle if each takes several
-LINE_ELEMENTS = 64  # 16-bit elements in a line of the cache
 SMALLEST_SHRUNK_TEAM = 8  # threads, which are quartered if over a quarter of a row's last vectors would be missing
 SHORTEST_PEELED_ROW = 16  # vectors that repay the work on a row's two ends
 CLUSTERED_ITEMS = 4  # vectors per thread, with fewer of which a larger cluster only adds waiting
@@ -64,7 +61,7 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan, may_split
     if may_split and _has_many_odd_runs(kernel, plan):
         split = split_rows(merge_passes(kernel), 1, kernel.reduced[:-1], plan.prefix)
         yield planner.after_pieces(split, next(candidates(planner, gpu, split.partial, plan, may_split=False)))
-    if staged := _staged(kernel):
+    if staged := staged_rows(kernel, can_peel=_row_lanes(kernel)[1]):
         yield plan.then(kernel, staged)
     if held := in_registers(gpu, kernel, plan):
         yield held_in_registers(held)
@@ -196,25 +193,6 @@ def _others_in_shared_memory(gpu: Gpu, kernel: Kernel, plan: Plan, guess: Rows) 
     yield replace(guess, unroll=scaled(guess.unroll, 0.5))
 
 
-def _staged(kernel: Kernel) -> Rows | None:
-    """For short rows that start misaligned."""
-    length, accesses = extent_of(kernel.reduced), dense_accesses(kernel)
-    if not isinstance(length, int) or length > LONGEST_STAGED_ROW or has_whole_vectors(kernel) or not kernel.parallel:
-        return None
-    # Teams whose rows are a multiple of four long meet in the same banks.
-    if kernel.axes != (*kernel.parallel, *kernel.reduced) or (length % 4 == 0 and _row_lanes(kernel)[1]):
-        return None
-    widest = widest_lanes(kernel)
-    lanes = dividing(widest, kernel.axes[-1].extent)
-    most_items = max(STAGED_ELEMENTS // lanes // ceil_div(loads_per_vector(kernel, widest), 2), 1)
-    team = team_for(max(length // lanes, 1), most_items)
-    rows = max(BLOCK // 2 // team, widest)
-    staged_bytes = rows * length * sum(access.buffer.dtype.itemsize for access in accesses)
-    if not 0 < staged_bytes <= ROW_BYTES_PER_BLOCK or team * rows > LARGEST_TEAM:
-        return None
-    return Rows(lanes, Residence.REGISTERS, team, ceil_div(length // lanes, team), rows, staged_lanes=widest)
-
-
 def in_registers(gpu: Gpu, kernel: Kernel, plan: Plan) -> Rows | None:
     lanes, peels = _row_lanes(kernel)
     rows, vectors = plan.extent(kernel.parallel), max(plan.extent(kernel.reduced) // lanes, 1)
@@ -261,7 +239,8 @@ def _with_fewer_threads(gpu: Gpu, kernel: Kernel, plan: Plan, lanes: int, items:
     most = min(MOST_BUSY_LOADS // loads_per_vector(kernel, lanes), MOST_BUSY_ITEMS)
     most = min(most, rows * vectors // (gpu.multiprocessors * LARGEST_TEAM))
     is_limited = 4 * work(items) >= 3 * instructions_hidden(kernel)
-    choices = [more for more in range(items, most + 1) if team_for(vectors, more) >= SMALLEST_BUSY_TEAM]
+    # A larger team with that many registers would have its SM to itself.
+    choices = [more for more in range(items, most + 1) if SMALLEST_BUSY_TEAM <= team_for(vectors, more) <= BLOCK]
     best = min(choices, key=work, default=items)
     return best if is_limited and work(best) < 0.9 * work(items) else items
 

@@ -12,6 +12,7 @@ from meshfuse.loops.positions import dividing
 from meshfuse.targets.cuda.machine import WARP, Gpu
 from meshfuse.targets.cuda.planning.measures import (
     COLUMN_STATE_BYTES,
+    LINE_ELEMENTS,
     filling_waves,
     has_fixed_rows,
     instructions,
@@ -31,9 +32,11 @@ LIGHT_BYTES = 96  # the same, where an SM is to hold twice the threads
 ROOMY_THREADS = 768  # of an SM, that leave each enough registers for those bytes and its work
 MOST_INSTRUCTIONS = 40  # for an element, with which the values of two vectors still fit the registers
 FEWEST_ELEMENTS = 8  # per thread, to repay its part in merging a row's states
+LONE_ELEMENTS = 4  # per thread, in a row with no vectors, where each takes an address of its own
 MOST_ELEMENTS = 32  # per thread, in registers
 SHORTEST_PEELED_ROW = 6  # whole vectors, for each lane that a vector would have without peeling
 FEWEST_ROWS = 16  # of a sheet, that repay one more set of partial sums
+SECTOR_ELEMENTS = LINE_ELEMENTS // 4
 WIDE_ENOUGH = 4  # lanes, with which peeling gains nothing
 
 
@@ -52,10 +55,16 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         lanes = WIDE_ENOUGH
     vectors, vector_bytes = plan.extent(kernel.reduced) // lanes, lanes * state_bytes(kernel.column_reductions)
     items = max(power_of_two(ceil_div(vectors, LARGEST_TEAM)), FEWEST_ELEMENTS // lanes)
+    if takes_lone_elements := _suits_lone_elements(kernel, lanes, vectors):
+        items = LONE_ELEMENTS
     if peels and 2 * vector_bytes < CARRIED_BYTES and (vectors > 2 * lanes or not has_fixed_rows(kernel)):
         items = max(items, 2)  # every thread also does the work of one peeled element
     if not _fits(kernel, plan, lanes, items) or scattered_axes(kernel, plan) or not kernel.reduces_innermost:
         return
+    if _has_ragged_rows_far_apart(kernel, plan, lanes):
+        yield planner.columns_apart(kernel, plan)
+    if takes_lone_elements:
+        yield _carried(planner, gpu, kernel, plan, _Shape(lanes, peels, items, BLOCK, 2 * LARGEST_TEAM))
     # With two vectors to a thread, a row that would take two warps needs no barrier.
     fits_a_warp = has_fixed_rows(kernel) and WARP < vectors <= 2 * WARP and _fits(kernel, plan, lanes, 2)
     fits_a_warp &= instructions(kernel) <= 2 * MOST_INSTRUCTIONS
@@ -76,6 +85,19 @@ def candidates(planner: Planner, gpu: Gpu, kernel: Kernel, plan: Plan) -> Iterat
         if _fits(kernel, plan, width, count):
             for sm_threads in (LARGEST_TEAM, 2 * LARGEST_TEAM):
                 yield _carried(planner, gpu, kernel, plan, _Shape(width, peels, count, block, sm_threads))
+
+
+def _has_ragged_rows_far_apart(kernel: Kernel, plan: Plan, lanes: int) -> bool:
+    """Whether a block, which takes the rows of one sheet, would read scraps of memory that do not fill its sectors."""
+    length = plan.extent(kernel.reduced)
+    fills_sectors = length >= LINE_ELEMENTS or (length > SECTOR_ELEMENTS and length % SECTOR_ELEMENTS == 0)
+    return kernel.parallel[-1] in kernel.sheets and has_fixed_rows(kernel) and (lanes == 1 or not fills_sectors)
+
+
+def _suits_lone_elements(kernel: Kernel, lanes: int, vectors: int) -> bool:
+    """Whether rows that have no vectors are cheap to compute, and short enough for a warp."""
+    is_short = has_fixed_rows(kernel) and vectors <= LONE_ELEMENTS * WARP
+    return lanes == 1 and is_short and instructions(kernel) <= MOST_INSTRUCTIONS
 
 
 def _merges_much(kernel: Kernel, vectors: int, vector_bytes: int) -> bool:
