@@ -42,7 +42,7 @@ def most_gathered_ahead(report):
     return max(map(len, "".join("g" if "gather" in event else " " for event in events).split()))
 
 
-@on_ranks(most=2, backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
+@on_ranks(most=3, backends=["gloo", "meshfuse"], devices=["cpu", "cuda"])
 def test_small_parameters_share_buckets_and_weights_are_gathered_just_ahead(world, monkeypatch):
     monkeypatch.setattr(schedule, "_SMALLEST_BUCKET", 0)
     mesh, reference = world.mesh(), stack(world, 10, 50)
